@@ -38,8 +38,9 @@ class Signal:
 
     __slots__ = ("_lock",)
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, lock: "threading.Lock | None" = None) -> None:
+        """Under gevent, only the waiting greenlet waits, unless a real `lock` is given."""
+        self._lock = lock or threading.Lock()
         self._lock.acquire()
 
     def __call__(self) -> None:

@@ -21,6 +21,7 @@ from spillq._units import (
     parse_duration,
     parse_number,
     parse_size,
+    parse_switch,
 )
 
 V = TypeVar("V")
@@ -158,7 +159,7 @@ class BufferSettings(Struct, frozen=True, kw_only=True):
     flush_ratio: Annotated[float, Rule(_share, "The share of the memory limit that one spill moves.")] = 0.5
     max_disk_fraction: Annotated[
         float | None,
-        Rule(optional(above_zero(_share)), "A second disk limit, as a share of own bytes plus free space."),
+        Rule(optional(above_zero(_share)), "Limits growth to this share of own bytes plus free space."),
     ] = 0.5
     disk_limit_scope: Annotated[
         LimitScope,
@@ -194,6 +195,9 @@ class BufferSettings(Struct, frozen=True, kw_only=True):
     encryption_key_file: Annotated[
         Path | None, Rule(optional(parse_path), "The key that encrypts stored data; created on first use.")
     ] = None
+    handle_sigterm: Annotated[
+        bool, Rule(parse_switch, "Whether SIGTERM stores everything before it ends the process.")
+    ] = True
 
 
 class BufferOptions(TypedDict, total=False):
@@ -214,6 +218,7 @@ class BufferOptions(TypedDict, total=False):
     block_timeout: Duration
     store_timeout: Duration
     encryption_key_file: PathLike | None
+    handle_sigterm: bool
 
 
 @cache
@@ -232,4 +237,4 @@ def show_setting(name: str, value: object) -> str:
     ):
         text = format_duration(value)
         return text if parse_duration(text) == value else f"{value}s"
-    return "none" if value is None else str(value)
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

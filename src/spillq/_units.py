@@ -52,6 +52,13 @@ def parse_number(value: object) -> float:
     return number
 
 
+def parse_switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("expected true or false")
+    return word in ("true", "yes", "on", "1")
+
+
 def parse_count(value: object) -> int:
     number = parse_number(value)
     if number != math.floor(number):

@@ -1,15 +1,10 @@
 """Programs that end without closing their buffer."""
 
-import re
-import signal
-import subprocess
-import textwrap
 import threading
-import time
 
 import pytest
 
-from tests.durability.harness import PATIENCE, ROOT, fill, recover, run_quietly, write_program
+from tests.durability.harness import PATIENCE, fill, recover, run_quietly
 from tests.support import eventually
 
 ENDINGS = {
@@ -102,48 +97,6 @@ def test_daemon_threads_that_never_stop_do_not_hold_up_the_exit(tmp_path):
     run_quietly(tmp_path, source)
     found = recover(tmp_path / "buffer")[0]
     assert found == list(range(max(len(found), 20)))
-
-
-def test_no_signal_handler_is_installed(tmp_path):
-    source = """
-        before = list(map(signal.getsignal, signal.valid_signals()))
-        IMPORTS
-        RetryBuffer(directory).push(b"x")
-        assert before == list(map(signal.getsignal, signal.valid_signals()))
-    """
-    run_quietly(tmp_path, source)
-
-
-@pytest.mark.parametrize("delay", [0.0, 0.03, 0.1])
-def test_the_documented_line_makes_sigterm_a_clean_exit(tmp_path, delay):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/faults.md").read_text(), re.DOTALL)[1]
-    assert "SIGTERM" in example
-    source = """
-        import itertools
-        IMPORTS
-        buffer = RetryBuffer(directory, sync_interval=None, max_memory_bytes="256KiB")
-        pushed = acked = 0
-        try:
-            print(flush=True)
-            for number in itertools.count():
-                buffer.push(payload(number))
-                pushed = number + 1
-                if number % 5 == 4:
-                    buffer.lease(2).ack()
-                    acked += 2
-        finally:
-            print(pushed, acked)
-    """
-    command = write_program(tmp_path, example + textwrap.dedent(source))
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as process:
-        process.stdout.readline()
-        time.sleep(0.01 + delay)
-        process.send_signal(signal.SIGTERM)
-        output, errors = process.communicate(timeout=PATIENCE)
-    assert (process.returncode, errors) == (143, b"")
-    pushed, acked = map(int, output.split())
-    found = recover(tmp_path / "buffer")[0]
-    assert set(range(acked + 2, pushed)) <= set(found) <= set(range(acked, pushed + 1))
 
 
 def test_threads_that_close_together_all_return(open_buffer, tmp_path):

@@ -1,10 +1,7 @@
 """The lock, and the running of operations, the worker and callbacks around it."""
 
-import logging
 import math
 import os
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,11 +9,11 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from msgspec import Struct
 
-from spillq._buffer import closing, lifecycle
+from spillq._buffer import closing, lifecycle, sigterm
+from spillq._buffer.callbacks import Callbacks, logger
 from spillq._buffer.mending import mend
-from spillq._buffer.orders import Steps
-from spillq._buffer.state import Loss, State
-from spillq._buffer.views import drop_of
+from spillq._buffer.orders import Steps, Task
+from spillq._buffer.state import State
 from spillq._buffer.window import Window
 from spillq._buffer.worker import Worker
 from spillq._clock import Clock, Signal
@@ -25,12 +22,11 @@ from spillq._records import Drop
 from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Store
+from spillq._threads import Overdue, Thread, real_lock, thread_id, within
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 Wake = Callable[[], object]
-
-logger = logging.getLogger("spillq")
 
 _WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at whether the store hangs
 
@@ -60,10 +56,35 @@ class Engine:
         self._on_drop = on_drop
         self._begin_run()
         if self._worker:
-            self._worker.recover()
-            self._tell()  # before the worker can, so that it is said by the time the buffer is open
+            self._recover(self._worker)
+            self._callbacks.run()  # before the worker can, so that it is said by the time the buffer is open
             self._start_worker()
         lifecycle.register(self)
+        sigterm.register(self)
+
+    def _recover(self, worker: Worker) -> None:
+        """On a disk that hangs, the buffer opens all the same, and gets its backlog when the disk answers."""
+
+        def recover() -> None:
+            with self._stepping:
+                worker.recover()
+
+        if self.state.shared:  # it may be down, so it waits for demand
+            return
+        try:
+            with suppress(Overdue):
+                within(self.settings.store_timeout, recover)
+        except Exception:
+            worker.close()
+            raise
+        except BaseException:  # an interrupt, and the work may still be going on
+            self._start_worker()
+            self.close_soon()
+            raise
+
+    def _unregister(self) -> None:
+        lifecycle.unregister(self)
+        sigterm.unregister(self)
 
     def _begin_run(self) -> None:
         self.state = State(self.settings, self.clock, os.urandom(10).hex(), stored=self.store is not None)
@@ -73,11 +94,11 @@ class Engine:
         self.postponed: deque[Callable[[State], object]] = deque()
         self._torn = False  # a turn was cut short
         self._waiters: dict[Wake, None] = {}
-        self._telling = threading.Lock()
-        self._stepping = threading.Lock()
-        self._wake_worker = Signal()
-        self._thread: threading.Thread | None = None
-        self._calling_back_since = math.inf  # real time; of the worker's thread
+        self._callbacks = Callbacks(self.state, self.window, self._on_drop)
+        self._stepping = real_lock()
+        self._stepping_thread: int | None = None
+        self._wake_worker = Signal(real_lock())
+        self._thread: Thread | None = None
         self._worker = None
         if self.store:
             self._worker = Worker(
@@ -94,11 +115,16 @@ class Engine:
         state = self.state
         if self._thread or state.live.memory.tail.payloads or state.live.next_seq or self.postponed:
             self.run(closing.prepare_for_exit(state))
+            self._callbacks.finish()
         else:  # a forked child that has not used the buffer, though a later exit hook may
             state.write_through = state.stored
 
     def is_interrupting(self) -> bool:
-        return bool(self.window.lock._is_owned())  # type: ignore[attr-defined]
+        stepping = self._stepping_thread is not None and self._stepping_thread == thread_id()
+        return stepping or bool(self.window.lock._is_owned())
+
+    def sync_soon(self) -> None:
+        self.postpone(lambda state: state.stored and state.orders.ask(Task.FLUSH))
 
     def postpone(self, change: Callable[[State], object]) -> None:
         """Make a change at the start of the next turn. This takes no lock."""
@@ -132,19 +158,19 @@ class Engine:
         `wake` may be called from any thread, with the lock held. A driver that gives up calls `abandon`.
         """
         state, window = self.state, self.window
-        if window.lock._is_owned():  # type: ignore[attr-defined]
+        if window.lock._is_owned():
             raise Interrupted("the buffer was called from a signal handler or finalizer that interrupted it")
         try:
             outcome = window.locked(self._take_turn, steps, wake, quick_next)
         finally:
             if state.losses or state.warnings:
-                self._tell()
+                self._callbacks.run()
         if isinstance(outcome, Done):
             return outcome
         if outcome is not None:
             return self.clock.timeout(outcome, wake)
-        if self._worker and (self._worker.stopped or self._is_worker_away()):
-            self._step(self._worker)
+        if self._worker and (self._worker.stopped or not self._thread or self._thread.is_current()):
+            self._step(self._worker)  # there is nobody else to do it
         return _WORKER_CHECK
 
     def _take_turn(self, steps: Steps[T], wake: Wake, quick_next: bool) -> Done[T] | float | None:
@@ -165,17 +191,9 @@ class Engine:
         self._waiters[wake] = None
         return until
 
-    def _is_worker_away(self) -> bool:
-        """Whether the caller must do the work: there is no thread, or it is in a callback or log handler.
-
-        These may well be waiting for a lock that the caller holds.
-        """
-        stuck = time.monotonic() - self._calling_back_since > _WORKER_CHECK
-        return stuck or self._thread in (None, threading.current_thread())
-
     def abandon(self, steps: Steps[Any], wake: Wake) -> None:
         """End an unfinished operation, which puts back whatever it had taken."""
-        if not self.is_interrupting():
+        if not self.window.lock._is_owned():
             self.window.locked(self._take_last_turn, steps, wake)
 
     def _take_last_turn(self, steps: Steps[Any], wake: Wake) -> None:
@@ -202,6 +220,8 @@ class Engine:
         state, worker = self.state, self._worker
         if state.ledger.unwarned and state.now >= state.ledger.warn_at:
             state.warnings.append(state.ledger.take_warning(state.now))
+        if by_user:
+            sigterm.watch()
         if worker and by_user and not state.closed:
             if worker.look_at == math.inf:
                 worker.look_at = state.now + state.write_delay
@@ -209,6 +229,7 @@ class Engine:
             if state.orders.kick or (not state.orders.error and state.should_write_ahead()):
                 if not self._thread:
                     self._start_worker()
+                    sigterm.install()  # a server may have put the default back in its forked child
                 self._wake_worker()
         if state.changed:
             for wake in self._waiters:
@@ -220,37 +241,34 @@ class Engine:
         return _WorkerTurn(self)
 
     def _start_worker(self) -> None:
-        thread = threading.Thread(target=self._work, name=f"spillq-{self.settings.name}", daemon=True)
         lifecycle.watch_for_exit()
-        with suppress(RuntimeError):  # the interpreter is exiting, or out of threads: callers do the work
-            thread.start()
-            self._thread = thread
+        self._thread = Thread.start(f"spillq-{self.settings.name}", self._work)
 
     def _work(self) -> None:
         worker, state = self._worker, self.state
         assert worker
         while not worker.stopped and self.state is state:
             until = self._step(worker)
-            self._calling_back_since = time.monotonic()
-            with suppress(BaseException):  # a callback's sys.exit() would end only this thread
-                self._tell()
-            self._calling_back_since = math.inf
+            self._callbacks.run_in_background(then=self._wake_worker)
             if state.abandoned:
                 state.abandoned = False
                 self.run(closing.close(state))
             elif not state.orders.kick and not worker.stopped:
                 self._wake_worker.wait(self.clock.timeout(until, self._wake_worker))
-        lifecycle.unregister(self)
+        if self.state is state:  # a green thread lives on in a forked child, where the buffer is not its own
+            self._unregister()
 
     def _step(self, worker: Worker) -> float:
         if not self._stepping.acquire(timeout=_WORKER_CHECK):  # whoever has it may be stuck on the disk
             return self.clock.monotonic()
         try:
+            self._stepping_thread = thread_id()
             return worker.step()
         except Exception:
             logger.exception("the worker met an unexpected error")
             return self.clock.monotonic() + 1.0
         finally:
+            self._stepping_thread = None
             self._stepping.release()
 
     def close_soon(self) -> None:
@@ -259,44 +277,16 @@ class Engine:
         self._wake_worker()
         if not self._thread:
             self.postpone(lambda state: state.stored or next(closing.close(state), None))
-            lifecycle.unregister(self)
+            self._unregister()
 
     def join(self) -> None:
-        """After closing, let the worker deliver its last callbacks."""
-        if self._worker and self._worker.stopped and self._thread not in (None, threading.current_thread()):
-            assert self._thread
+        """After closing, let the threads end and the last callbacks run."""
+        stopped = not self._worker or self._worker.stopped
+        if self._thread and stopped:
             self._thread.join(self.settings.store_timeout)
-        if not self._thread:
-            lifecycle.unregister(self)
-        self._tell()
-
-    def _tell(self) -> None:
-        """Run callbacks and log, outside the lock. What they cause in turn waits for the next call."""
-        if not self._telling.acquire(blocking=False):
-            return
-        state = self.state
-        was_closed = state.closed
-        try:
-            losses, warnings = self.window.locked(state.take_untold)
-            for loss in losses:
-                self._report(loss)
-            for warning in warnings:
-                logger.warning("buffer %r: %s", self.settings.name, warning)
-        except Exception:  # a logging handler raised
-            pass
-        finally:
-            self._telling.release()
-        if state.closed and not was_closed:  # there may be no next call
-            self._tell()
-
-    def _report(self, loss: Loss) -> None:
-        assert self._on_drop
-        try:
-            self._on_drop(drop_of(loss))
-        except Exception:
-            if not self.state.callback_failed:
-                self.state.callback_failed = True
-                logger.exception("on_drop raised; it is still called, and this is not logged again")
+        self._callbacks.finish()
+        if stopped or not self._thread:
+            self._unregister()
 
 
 class _WorkerTurn:

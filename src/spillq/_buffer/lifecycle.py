@@ -1,4 +1,4 @@
-"""What happens to buffers and forwarders at a fork and at exit. No signal handler is installed."""
+"""What happens to buffers and forwarders at a fork and at exit."""
 
 import atexit
 import os
@@ -6,6 +6,8 @@ import sys
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Protocol
+
+import spillq._storage.lmdb.locks  # noqa: F401 - its fork hook has to run before ours starts any thread
 
 
 class Member(Protocol):
@@ -17,7 +19,7 @@ class Member(Protocol):
 
 
 _members: dict[Member, None] = {}
-_watched_pid = _exiting_pid = 0
+_watched_pid = _exiting_pid = _terminating_pid = 0
 
 
 def register(member: Member) -> None:
@@ -27,6 +29,17 @@ def register(member: Member) -> None:
 def is_exiting() -> bool:
     """Whether `at_exit` has been called, so that a member which is made now will get no call."""
     return _exiting_pid == os.getpid()
+
+
+def is_terminating() -> bool:
+    """Whether a signal is ending the process: no exit hook follows, and the main thread is held up."""
+    return _terminating_pid == os.getpid()
+
+
+def terminate() -> None:
+    global _terminating_pid
+    _terminating_pid = os.getpid()
+    _at_exit()
 
 
 def unregister(member: Member) -> None:

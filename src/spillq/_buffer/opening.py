@@ -15,6 +15,7 @@ from spillq._settings import BufferSettings, redact
 from spillq._storage.cipher import Cipher, keys_needed, load_cipher
 from spillq._storage.lmdb.store import LmdbStore
 from spillq._storage.protocol import Store
+from spillq._threads import Overdue, within
 
 
 def open_engine(
@@ -77,12 +78,21 @@ def _choose_store(settings: BufferSettings, store: Store | str | None) -> Store:
 def _cipher_for(store: Store, settings: BufferSettings) -> Cipher | None:
     """Load the key, and check it against what is stored before anything is changed."""
     session = store.connect(settings.name)
+
+    def load() -> Cipher | None:
+        try:
+            needed = keys_needed(session.survey())
+        except Exception:
+            if not session.shared:
+                raise
+            needed = set()  # a server that is down must not stop the program from starting
+        finally:
+            session.close()
+        return load_cipher(settings.encryption_key_file, needed)
+
     try:
-        needed = keys_needed(session.survey())
-    except Exception:
-        if not session.shared:
-            raise
-        needed = set()  # a server that is down must not stop the program from starting
-    finally:
-        session.close()
-    return load_cipher(settings.encryption_key_file, needed)
+        return within(settings.store_timeout, load)
+    except Overdue:
+        if settings.encryption_key_file:
+            raise StoreError(f"it has not answered for {settings.store_timeout:g} s") from None
+        return None

@@ -73,7 +73,7 @@ class State:
         self.requeued_to = 0  # entries before this must be durable before their dead letters go
         self.losses: list[Loss] = []
         self.warnings: list[str] = []
-        self.wants_losses = self.callback_failed = False
+        self.wants_losses = False
         self.abandoned = False  # the worker is to close the buffer
         self.observers: list[Observer] = []
         self.reports: dict[str, object] = {}  # what others add to the published status

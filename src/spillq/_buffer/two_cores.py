@@ -1,9 +1,10 @@
 """Work that lets go of the GIL, shared with a second core."""
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
+
+from spillq._threads import Thread
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,13 +20,11 @@ def map_on_two_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             for index in left:
                 results[index] = function(items[index])
 
-    helper = threading.Thread(target=help_out, name="spillq-helper", daemon=True)
-    with suppress(RuntimeError):  # no thread is to be had
-        helper.start()
+    helper = Thread.start("spillq-helper", help_out)
     try:
         for index in left:
             results[index] = function(items[index])
     finally:
-        if helper.ident:
+        if helper:
             helper.join()
     return [results[index] if index in results else function(item) for index, item in enumerate(items)]

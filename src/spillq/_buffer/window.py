@@ -6,7 +6,6 @@ bookkeeping in bulk, before anything can read it.
 """
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
@@ -15,6 +14,7 @@ from spillq._buffer.chunk import ENTRY_OVERHEAD, Chunk, Meta
 from spillq._buffer.keys import KeyIndex
 from spillq._buffer.log import Way
 from spillq._buffer.state import State
+from spillq._threads import RLock
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -44,7 +44,7 @@ class Window:
 
     def reset(self, state: State) -> None:
         # Re-entrant, so that a signal handler or finalizer that interrupts a turn is noticed, not hung.
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.run, self.run_id = state.run, state.run.id
         self.keys: KeyIndex | None = None  # None while a key cannot be checked without reading the disk
         self.is_open = False
@@ -80,7 +80,7 @@ class Window:
             time.sleep(0)
             if self.lock.acquire(False):
                 return True
-        return self.lock.acquire()
+        return bool(self.lock.acquire())
 
     def push_keyed(self, data: bytes, meta: Meta, cost: int, handle: bytes, now: float) -> int | None:
         """Under the lock, add an entry whose key is new. Return its number, or None if it needs a turn."""

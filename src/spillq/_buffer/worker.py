@@ -54,17 +54,13 @@ class Worker:
         self._writer.measure()
 
     def recover(self) -> None:
-        """Open, and adopt what earlier runs left. A shared store, which may be down, waits for demand."""
-        if not self._state.shared:
-            try:
-                self.open()
-                self._shelves.claim(False)
-                self._poll()
-            except BaseException:
-                self.close()
-                raise
-            finally:
-                self._state.orders.busy_since = math.inf
+        """Open, and adopt what earlier runs left."""
+        try:
+            self.open()
+            self._shelves.claim(False)
+            self._poll()
+        finally:
+            self._state.orders.busy_since = math.inf
 
     def step(self) -> float:
         """Do what there is to do, and return when to step again."""

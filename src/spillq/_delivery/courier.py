@@ -265,6 +265,12 @@ class Courier:
             state.observers.remove(self._observer)
         self._ring()
 
+    def disown(self) -> None:
+        """In a forked child, end the parent's greenlets without letting them settle anything."""
+        self.stopped = True
+        self.flights.clear()
+        self.news.clear()
+
     def _observe(self, state: State, run: Run, start: int, end: int, way: Exit) -> None:
         if way is Way.DEAD:
             self._buried(state, run, start, end)

@@ -1,16 +1,18 @@
 """Forwarder: delivery on background threads."""
 
 import inspect
-import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextvars import ContextVar
+from functools import partial
 from typing import Self, TypeVar, Unpack
 
 from spillq._buffer import lifecycle
 from spillq._buffer.facade import RetryBuffer
 from spillq._delivery.batch import Batch
 from spillq._delivery.classify import Classifier
+from spillq._delivery.courier import Courier
 from spillq._delivery.driving import Bell, ThreadBell, ThreadTurns, complete
 from spillq._delivery.futures import Receipt
 from spillq._delivery.routine import ForwarderBase
@@ -18,10 +20,13 @@ from spillq._errors import ConfigError
 from spillq._forwarder_settings import ForwarderOptions
 from spillq._records import DeadLetter
 from spillq._settings import Duration
+from spillq._threads import start_thread_or_greenlet
 
 T = TypeVar("T")
 
 _AFTER_FORK = 0.25  # seconds that a child leaves the disk alone, since most children exec or exit at once
+
+_serving: ContextVar[object] = ContextVar("spillq.serving", default=None)  # whose thread this is
 
 
 class Forwarder(ForwarderBase[T]):
@@ -33,7 +38,6 @@ class Forwarder(ForwarderBase[T]):
     """
 
     _batch_type = Batch
-    _threads: list[threading.Thread]
 
     def __init__(
         self,
@@ -93,45 +97,53 @@ class Forwarder(ForwarderBase[T]):
     def after_fork(self) -> None:
         """In the child: start afresh, but for a pause or a Retry-After."""
         closed, gate = self.closed, self._courier.policy.gate
+        self._courier.disown()
         self._begin(ThreadTurns())
         self._courier.policy.gate.inherit(gate)
         if closed:
-            self._courier.stopped, self._slots, self._threads = True, {}, []
+            self._courier.stopped, self._slots = True, {}
         else:
             self._start(_AFTER_FORK)
 
     def at_exit(self) -> None:
-        complete(self._deliver_before_exit())
+        if lifecycle.is_terminating():  # a send that began after this would be repeated
+            self._begin_closing(None)
+            complete(self._wait_for_senders())
+        else:
+            complete(self._deliver_before_exit())
 
     def _start(self, delay: float) -> None:
         lifecycle.watch_for_exit()
         name = f"spillq-forwarder-{self.buffer.settings.name}"
-        self._threads = [
-            threading.Thread(target=self._run, args=(slot, time.monotonic() + delay), name=name, daemon=True)
-            for slot in self._slots
-        ]
         try:
-            for thread in self._threads:
-                thread.start()
+            for slot in list(self._slots):
+                start_thread_or_greenlet(
+                    name, partial(self._run, self._courier, slot, time.monotonic() + delay)
+                )
         except RuntimeError:
             self._courier.stopped, self._slots = True, {}
             self._bell()
             lifecycle.unregister(self)
             raise
 
-    def _run(self, slot: int, start_at: float) -> None:
+    def _run(self, courier: Courier, slot: int, start_at: float) -> None:
+        if courier is not self._courier:  # the parent's greenlet, in a forked child
+            return
+        _serving.set(courier)
+
         async def serve() -> None:
             async with self._turns:
                 if (left := start_at - time.monotonic()) > 0 and not self.closed:
                     await self._bell.wait(left)
-            await self._serve(slot)
+            if courier is self._courier:
+                await self._serve(slot)
 
         complete(serve())
         if not self._slots:
             lifecycle.unregister(self)
 
     def _is_own_thread(self) -> bool:
-        return threading.current_thread() in self._threads
+        return _serving.get() is self._courier
 
     def _new_bell(self) -> Bell:
         return ThreadBell()

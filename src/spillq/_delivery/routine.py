@@ -137,8 +137,9 @@ class ForwarderBase(ABC, Generic[T]):
     async def _serve(self, slot: int) -> None:
         """The life of one thread or task."""
         SENDING.set(True)
+        courier = self._courier
         try:
-            while not self._courier.stopped:
+            while not courier.stopped:
                 try:
                     await self._deliver_next()
                 except Exception:
@@ -148,16 +149,22 @@ class ForwarderBase(ABC, Generic[T]):
                         break
                     await self._new_bell().wait(_AFTER_A_BUG)
         finally:
-            self._engine.call(self._courier.stop)
-            try:
-                await self._tell()
-            finally:
-                self._slots.pop(slot, None)
-                self._ring_watchers()
+            if courier is self._courier:  # or this is the parent's greenlet, in a forked child
+                await self._end_serving(slot)
+
+    async def _end_serving(self, slot: int) -> None:
+        self._engine.call(self._courier.stop)
+        try:
+            await self._tell()
+        finally:
+            self._slots.pop(slot, None)
+            self._ring_watchers()
 
     async def _deliver_next(self) -> None:
         engine, courier, bell = self._engine, self._courier, self._bell
         async with self._turns:
+            if courier is not self._courier:
+                return
             if courier.finishing and time.monotonic() >= self._deadline:
                 engine.call(courier.stop)
             step = await drive(engine, courier.take(engine.state), bell)
@@ -170,7 +177,7 @@ class ForwarderBase(ABC, Generic[T]):
                 await self._deliver(step)
                 await self._tell()
             finally:
-                del self._busy[step]
+                self._busy.pop(step, None)
                 if step in courier.flights:
                     engine.call(courier.land, step)
                 self._ring_watchers()
@@ -200,7 +207,7 @@ class ForwarderBase(ABC, Generic[T]):
                         logger.error("a callback raised %s; this is not logged again", text)
         finally:
             self._courier.futures.complete()
-            del self._busy[token]
+            self._busy.pop(token, None)
 
     def _report_dead(self, chunk: Chunk) -> object:
         assert self._on_dead_letter
@@ -263,9 +270,12 @@ class ForwarderBase(ABC, Generic[T]):
         self._deadline = min(self._deadline, time.monotonic() + seconds)
         self._soon(self._courier.finish)
 
+    async def _wait_for_senders(self) -> None:
+        await self._watch(lambda: not self._slots, self._deadline)
+
     async def _finish_closing(self) -> bool:
         try:
-            await self._watch(lambda: not self._slots, self._deadline)
+            await self._wait_for_senders()
         finally:
             self._engine.call(self._courier.stop)
             self._courier.futures.complete()

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
-from spillq._buffer import browsing, closing, taking
+from spillq._buffer import browsing, closing, sigterm, taking
 from spillq._buffer.arguments import Part, request_of, wait_of
 from spillq._buffer.chunk import Meta
 from spillq._buffer.facade import RetryBuffer
@@ -100,6 +100,7 @@ class AsyncRetryBuffer(Generic[T]):
             except Exception:
                 self._opening = None
                 raise
+            sigterm.install()  # only the main thread may, and the buffer was opened on another
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:

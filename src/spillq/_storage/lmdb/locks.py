@@ -6,11 +6,13 @@ import threading
 import time
 import weakref
 
+from spillq._threads import RLock
+
 _FORK_PATIENCE = 5.0  # seconds that a fork waits for a hung disk
 _PROBE_RETRIES = 200
 
 _descriptors: set[int] = set()
-_descriptors_lock = threading.RLock()
+_descriptors_lock = RLock()
 _gates: "set[weakref.ref[ForkGate]]" = set()
 _forking = threading.local()
 
@@ -19,7 +21,7 @@ class ForkGate:
     """Held while a file is open, so that a fork waits and the child inherits no LMDB handle."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = RLock()
         self.pid = os.getpid()
         _gates.add(weakref.ref(self, _gates.discard))
 
@@ -88,6 +90,11 @@ def is_locked(path: str) -> bool:
         probe.close()
 
 
+def is_held_by_this_thread() -> bool:
+    """Whether the stores' threads would have to wait for this one."""
+    return bool(_descriptors_lock._is_owned() or getattr(_forking, "held", None))
+
+
 def _before_fork() -> None:
     deadline = time.monotonic() + _FORK_PATIENCE
     gates = [gate for ref in _gates.copy() if (gate := ref()) and gate.pid == os.getpid()]
@@ -102,7 +109,7 @@ def _after_fork_in_parent() -> None:
 
 def _after_fork_in_child() -> None:
     global _descriptors_lock
-    _descriptors_lock = threading.RLock()
+    _descriptors_lock = RLock()
     _forking.held = ()
     while _descriptors:
         os.close(_descriptors.pop())  # closing a copy leaves the parent's lock in force

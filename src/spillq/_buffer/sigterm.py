@@ -1,0 +1,128 @@
+"""SIGTERM as an ordinary stop: the work of an exit, and then the end that the signal would have brought."""
+
+import os
+import signal
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from types import FrameType
+from typing import Protocol
+
+from spillq._buffer import lifecycle
+from spillq._settings import BufferSettings
+from spillq._storage.lmdb import locks
+from spillq._threads import real_lock, start_bare_thread
+
+_RETRY = 0.001  # seconds before a signal that came at a bad moment is sent again
+
+
+class Buffer(Protocol):
+    settings: BufferSettings
+
+    def is_interrupting(self) -> bool:
+        """Whether this thread is in the middle of a change to the buffer."""
+
+    def sync_soon(self) -> None:
+        """Have everything made durable, without waiting."""
+
+
+_buffers: dict[Buffer, None] = {}
+_watched: "weakref.ref[object] | None" = None
+_forking = threading.local()
+
+
+def register(buffer: Buffer) -> None:
+    _buffers[buffer] = None
+    install()
+
+
+def unregister(buffer: Buffer) -> None:
+    _buffers.pop(buffer, None)
+    if not _is_wanted() and signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        with suppress(ValueError):  # not the main thread
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _is_wanted() -> bool:
+    return any(buffer.settings.handle_sigterm for buffer in list(_buffers))
+
+
+def install() -> None:
+    """Take the signal if a buffer wants it, nobody else has it, and this is the main thread."""
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and _is_wanted() and not _is_caught_from_c():
+        with suppress(ValueError):
+            signal.signal(signal.SIGTERM, _on_sigterm)
+    watch()
+
+
+def watch() -> None:
+    """Arrange to take the signal when the program's own handler gives it up.
+
+    Uvicorn stops gracefully, puts the default back and raises the signal again, so no exit hook runs. Its
+    handler is freed between the last two steps, and that is the only sign of them.
+    """
+    global _watched
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not _on_sigterm and callable(handler) and not (_watched and _watched() is handler):
+        with suppress(TypeError):  # not every callable can be watched
+            _watched = weakref.ref(handler, lambda _: install())
+
+
+def _is_caught_from_c() -> bool:
+    """Python does not know of the handlers that an extension or an embedding server sets later."""
+    with suppress(OSError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"SigCgt:"):
+                return bool(int(line.split()[1], 16) >> (signal.SIGTERM - 1) & 1)
+    return False
+
+
+def _on_sigterm(number: int, frame: FrameType | None) -> None:
+    buffers = list(_buffers)
+    if signal.getsignal(signal.SIGTERM) is not _on_sigterm:
+        # A later handler has called the one that it replaced. When the program ends is for it to say.
+        for buffer in buffers:
+            buffer.sync_soon()
+    elif lifecycle.is_terminating():
+        pass
+    elif locks.is_held_by_this_thread() or any(buffer.is_interrupting() for buffer in buffers):
+        try:
+            start_bare_thread(_send_again)
+        except RuntimeError:
+            _stop()
+    elif (gevent := sys.modules.get("gevent.hub")) and isinstance(gevent.getcurrent(), gevent.Hub):
+        gevent.spawn_raw(_stop)  # the event loop itself may not wait
+    else:
+        _stop()
+
+
+def _send_again() -> None:
+    pause = real_lock()
+    pause.acquire()
+    pause.acquire(timeout=_RETRY)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _stop() -> None:
+    try:
+        lifecycle.terminate()
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(128 + signal.SIGTERM)  # the kernel spares process 1 a signal that it does not handle
+
+
+def _before_fork() -> None:
+    """Python forgets a signal that reaches a child before it is ready, so the signal has to wait."""
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork() -> None:
+    if (mask := _forking.__dict__.pop("mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+# After `lifecycle` has registered, so that a child's buffers are its own by the time the signal comes.
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
