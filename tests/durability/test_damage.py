@@ -265,7 +265,7 @@ def test_one_unreadable_file_does_not_hold_up_the_rest(store, monkeypatch, clock
 
 def test_a_newer_format_is_reported_and_left_untouched(store, caplog):
     run = data_files(store)[0].parent
-    newer = run.rename(run.with_name("v2" + run.name[2:]))
+    newer = run.rename(run.with_name("v3" + run.name[2:]))
     before = snapshot(newer)
     with RetryBuffer(store, max_memory_bytes="64KiB", max_disk_bytes="1MiB") as buffer:
         assert len(buffer) == 0

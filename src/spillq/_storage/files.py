@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
 
 def make_directories(path: Path) -> None:
     """Create a directory and its parents, durably. `os.makedirs` would leave the parents open to all."""
@@ -55,7 +57,7 @@ def status_of(path: str | Path) -> os.stat_result | None:
     try:
         return os.stat(path)
     except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+        if error.errno in LEADS_NOWHERE:
             return None
         raise
 

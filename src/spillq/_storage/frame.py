@@ -16,7 +16,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-FORMAT_VERSION = 1
+FRAME_VERSION = 1
 
 _PREFIX = struct.Struct(">QBBQ")  # checksum, version, flags, size of the plain body
 _CHECKSUM_BYTES = 8
@@ -60,7 +60,7 @@ def seal(
         body, flags = cipher.encrypt(body, context), flags | _ENCRYPTED
     if flags:
         frame = bytearray(PREFIX_BYTES) + body
-    _PREFIX.pack_into(frame, 0, 0, FORMAT_VERSION, flags, size)
+    _PREFIX.pack_into(frame, 0, 0, FRAME_VERSION, flags, size)
     frame[:_CHECKSUM_BYTES] = _checksum(frame, context)
     return frame
 
@@ -88,7 +88,7 @@ def unseal(frame: Bytes, context: bytes, cipher: Cipher | None = None, *, limit:
     if not is_intact(frame, context):
         raise DamagedValue("its checksum does not match")
     _, version, flags, size = _PREFIX.unpack_from(frame)
-    if version > FORMAT_VERSION:
+    if version > FRAME_VERSION:
         raise StoreError(f"stored data has the newer format {version}; upgrade spillq to read it")
     if flags & _ENCRYPTED and not cipher:
         raise EncryptionKeyError("stored data is encrypted: set encryption_key_file to its key")

@@ -9,7 +9,7 @@ taken as passing.
 import struct
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from enum import Enum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -33,7 +33,8 @@ class Summary(Struct, frozen=True, gc=False):
 
     def __add__(self, later: "Summary") -> "Summary":
         totals, keyed = self.totals + later.totals, self.keyed + later.keyed
-        return Summary(self.first, later.end, totals, keyed, self.oldest_ms, later.newest_ms)
+        times = min(self.oldest_ms, later.oldest_ms), max(self.newest_ms, later.newest_ms)
+        return Summary(self.first, later.end, totals, keyed, *times)
 
     def pack(self) -> bytes:
         counts = self.totals.entries, self.totals.events, self.totals.bytes, self.keyed
@@ -77,6 +78,7 @@ class Segment(Struct, frozen=True):
     rank: int = 0  # runs are delivered in the order of their ranks
     key_id: str = ""  # of the key that encrypts it
     marks: Marks | None = None
+    merged: bool = False  # its entries came from other runs, and keep their ids
 
     @property
     def live(self) -> Totals:
@@ -193,6 +195,44 @@ class StoreSession(Protocol):
 
     def close(self) -> None:
         """Release everything."""
+
+
+@runtime_checkable
+class Reserving(Protocol):
+    """A session that can keep room for entries that are accepted and not yet written."""
+
+    def reserve(self, size: int) -> Usage:
+        """Set this session's reservation, and then measure afresh. It lasts as long as the session does.
+
+        `Usage.used` counts the reservations of all other sessions.
+        """
+
+
+class MergedSegment(NamedTuple):
+    dead: bool
+    blocks: Sequence[Block]
+    marks: Marks | None
+
+
+@runtime_checkable
+class Merging(Protocol):
+    """A session in whose store each run has a cost of its own."""
+
+    def merge(self, old: Sequence[SegmentKey], run: str, new: Sequence[MergedSegment]) -> list[Segment]:
+        """In one step, replace all held segments of some runs by those of a new run in the first's place."""
+
+
+@runtime_checkable
+class Journaling(Protocol):
+    """A session that can keep blocks through a kill without waiting for its other calls.
+
+    Any thread may call these two. Whoever claims the run next also gets the journal's blocks that begin
+    after its last segment.
+    """
+
+    def write_journal(self, key: SegmentKey, blocks: Sequence[Block]) -> None: ...
+
+    def remove_journal(self, key: SegmentKey) -> None: ...
 
 
 class Store(Protocol):

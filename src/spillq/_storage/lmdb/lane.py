@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +10,10 @@ from typing import NamedTuple
 from spillq._errors import StoreError
 from spillq._storage.files import allocated_bytes, list_directory
 from spillq._storage.lmdb import names
-from spillq._storage.lmdb.locks import is_locked
 from spillq._storage.lmdb.marksfile import read_marks
 from spillq._storage.lmdb.names import Listing, RunName
+from spillq._storage.lmdb.reservation import reserved_bytes
+from spillq._storage.lmdb.runlock import is_held
 from spillq._storage.protocol import RunInfo, Segment
 
 _SETTLED_NS = 2_000_000_000  # a directory's time may be this coarse, so a younger listing is not reused
@@ -57,11 +58,28 @@ class Lane:
         used += sum(
             allocated_bytes(f"{path}/{names.stem(key)}{names.DATA}") for key in data - listing.labels.keys()
         )
-        # The directory, the report, and the marks of a segment that is being read.
+        used += sum(allocated_bytes(f"{path}/{label}") for label in listing.labels.values())  # the marks
+        # The directory, the report, and marks that have grown in place.
         view = RunView(path, name, listing, used + status.st_blocks * 512 + 2 * _BLOCK)
         if settled:
             self._views[path] = status.st_mtime_ns, view
         return view
+
+    def views(self, without: Container[str] = ()) -> list[RunView]:
+        views = []
+        for path, name in self.runs():
+            if path not in without:
+                with suppress(OSError):  # another user's, or unreadable for now
+                    views.append(self.view(path, name))
+        return views
+
+    def used(self, without: Container[str] = ()) -> int:
+        """The bytes that count against the limit, but for the given runs and reservations."""
+        # Reservations first: one shrinks only after its data is written, so neither is missed.
+        paths = [f"{self.path}/{name}" for name in self.entries() if name.endswith(names.RESERVED)]
+        used = sum(reserved_bytes(path) for path in paths if path not in without)
+        used += sum(view.used for view in self.views(without))
+        return used + sum(map(allocated_bytes, (str(self.path), *self.set_aside())))
 
     def set_aside(self) -> list[str]:
         """The paths of the damaged files that were set aside, oldest run first."""
@@ -82,7 +100,7 @@ class Lane:
 def _survey_run(path: str, name: RunName) -> RunInfo:
     listing = names.list_run(path, name.id)
     holder = report = None
-    if is_locked(path):
+    if is_held(path):
         owners = (other.removesuffix(names.OWNER) for other in listing.others if other.endswith(names.OWNER))
         holder = next(owners, "a live process")
     if os.path.isfile(f"{path}/{names.REPORT}"):
@@ -91,7 +109,7 @@ def _survey_run(path: str, name: RunName) -> RunInfo:
     removed = (listing.files[names.DELETING] | listing.files[names.EVICTED]) - listing.files[names.DATA]
     segments = []
     for key, label in listing.labels.items():
-        if key not in removed:
+        if key not in removed and names.UNFINISHED not in listing.others:
             marks = None
             with suppress(OSError, StoreError):
                 marks = read_marks(f"{path}/{label}", key)

@@ -1,11 +1,13 @@
-"""Directory locks, and what keeps them and LMDB's handles out of a forked child."""
+"""File locks, and what keeps them and LMDB's handles out of a forked child."""
 
 import fcntl
 import os
 import threading
 import time
 import weakref
+from contextlib import suppress
 
+from spillq._storage.files import LEADS_NOWHERE
 from spillq._threads import RLock
 
 _FORK_PATIENCE = 5.0  # seconds that a fork waits for a hung disk
@@ -26,68 +28,94 @@ class ForkGate:
         _gates.add(weakref.ref(self, _gates.discard))
 
 
-class DirectoryLock:
-    """An exclusive `flock` on a directory itself: it needs no space, and has no file to lose."""
+class PathLock:
+    """An exclusive `flock`, which the end of its process frees."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, flags: int) -> None:
         self._path = path
         with _descriptors_lock:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            _descriptors.add(self._descriptor)
+            self.descriptor = os.open(path, flags | os.O_NONBLOCK, 0o600)
+            _descriptors.add(self.descriptor)
         self._pid = os.getpid()
 
-    def acquire(self) -> bool:
-        """Take the lock unless a live process has it."""
+    @classmethod
+    def on_directory(cls, path: str) -> "PathLock | None":
+        """None if it is gone, or a live process has it."""
+        return cls._take(path, os.O_RDONLY | os.O_DIRECTORY)
+
+    @classmethod
+    def on_file(cls, path: str) -> "PathLock | None":
+        """The same for a file, which is made if need be. NFS locks only what is open for writing."""
+        return cls._take(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+
+    @classmethod
+    def _take(cls, path: str, flags: int) -> "PathLock | None":
+        try:
+            lock = cls(path, flags)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            if lock._acquire():
+                return lock
+        except BaseException:
+            lock.close()
+            raise
+        lock.close()
+        return None
+
+    @classmethod
+    def is_held(cls, path: str) -> bool:
+        try:
+            probe = cls(path, os.O_RDONLY)
+        except OSError as error:
+            if error.errno not in LEADS_NOWHERE:
+                raise
+            return False
+        try:
+            return probe._is_held_elsewhere()
+        finally:
+            probe.close()
+
+    def _acquire(self) -> bool:
         for _ in range(_PROBE_RETRIES):
             if self._try(fcntl.LOCK_EX):
                 return self.is_in_place()
-            if self.is_held_elsewhere():
+            if self._is_held_elsewhere():
                 return False
             time.sleep(0.001)  # an onlooker's probe is in the way
         return False
 
-    def is_held_elsewhere(self) -> bool:
+    def _is_held_elsewhere(self) -> bool:
         if not self._try(fcntl.LOCK_SH):
             return True
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         return False
 
+    def status(self) -> os.stat_result:
+        return os.fstat(self.descriptor)
+
     def is_in_place(self) -> bool:
-        """Whether the path still names the directory that was opened."""
+        """Whether the path still names what was opened."""
         try:
-            return os.path.samestat(os.stat(self._path), os.fstat(self._descriptor))
+            return os.path.samestat(os.stat(self._path), self.status())
         except (FileNotFoundError, NotADirectoryError):
             return False
-
-    def sync(self) -> None:
-        os.fsync(self._descriptor)
 
     def close(self) -> None:
         with _descriptors_lock:
             if self._pid == os.getpid():
                 self._pid = 0
-                _descriptors.discard(self._descriptor)
-                # Unlock first: a child that is just starting may still have its copy open.
-                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-                os.close(self._descriptor)
+                _descriptors.discard(self.descriptor)
+                with suppress(OSError):  # first, since a child that is just starting may have its copy open
+                    fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+                os.close(self.descriptor)
 
     def _try(self, mode: int) -> bool:
         try:
-            fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
+            fcntl.flock(self.descriptor, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
-
-
-def is_locked(path: str) -> bool:
-    try:
-        probe = DirectoryLock(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    try:
-        return probe.is_held_elsewhere()
-    finally:
-        probe.close()
 
 
 def is_held_by_this_thread() -> bool:

@@ -9,18 +9,22 @@ from typing import NamedTuple
 
 from spillq._records import Totals
 from spillq._storage.files import list_directory
-from spillq._storage.frame import FORMAT_VERSION
 from spillq._storage.protocol import SegmentKey, Summary
+
+# A run's name has the oldest format that can read it, so that a rollback leaves as little as it can.
+PLAIN_FORMAT, MERGED_FORMAT = 1, 2
 
 SET_ASIDE = "damaged"
 REPORT = "report.json"
 CONSUMER = "consumer"
-OWNER = ".owner"
-DATA, DRAFT, DELETING, EVICTED = ".mdb", ".tmp", ".gone", ".evicted"
+LOCK = "lock"
+UNFINISHED = "unfinished"
+OWNER, RESERVED, MERGED = ".owner", ".reserved", ".merged"
+DATA, DRAFT, DELETING, EVICTED, JOURNAL = _SUFFIXES = ".mdb", ".tmp", ".gone", ".evicted", ".journal"
 
-_RUN = re.compile(rf"v{FORMAT_VERSION}-([0-9]+)-([0-9a-f]+)(?:-([0-9a-f]+))?")
+_RUN = re.compile(rf"v([{PLAIN_FORMAT}{MERGED_FORMAT}])-([0-9]+)-([0-9a-f]+)(?:-([0-9a-f]+))?")
 _VERSION = re.compile(r"v([0-9]+)-")
-_STEM = re.compile(r"([qd])([0-9]{16})(\.mdb|\.tmp|\.gone|\.evicted)")
+_STEM = re.compile(rf"([qd])([0-9]{{16}})({'|'.join(map(re.escape, _SUFFIXES))})")
 _LABEL = re.compile(
     r"([qd])([0-9]{16})" + r"_([0-9]{1,18})" * 6 + r"_(-?[0-9]{1,18})" * 2 + r"_[0-9a-f]{8}\.(open|sealed)"
 )
@@ -30,20 +34,21 @@ class RunName(NamedTuple):
     rank: int  # one above every run that was there before, so that order owes nothing to the clock
     id: str
     key_id: str
+    format: int = PLAIN_FORMAT
 
     def __str__(self) -> str:
-        return f"v{FORMAT_VERSION}-{self.rank:06}-{self.id}" + (f"-{self.key_id}" if self.key_id else "")
+        return f"v{self.format}-{self.rank:06}-{self.id}" + (f"-{self.key_id}" if self.key_id else "")
 
 
 def parse_run(name: str) -> RunName | None:
     match = _RUN.fullmatch(name)
-    run = RunName(int(match[1]), match[2], match[3] or "") if match else None
+    run = RunName(int(match[2]), match[3], match[4] or "", int(match[1])) if match else None
     return run if str(run) == name else None
 
 
 def is_newer_format(name: str) -> bool:
     match = _VERSION.match(name)
-    return bool(match and int(match[1]) > FORMAT_VERSION)
+    return bool(match and int(match[1]) > MERGED_FORMAT)
 
 
 def stem(key: SegmentKey) -> str:
@@ -88,12 +93,12 @@ class Listing(NamedTuple):
 
     labels: dict[SegmentKey, Label]
     files: dict[str, set[SegmentKey]]  # by suffix
-    others: list[str]  # report, owner and consumer
+    others: list[str]  # report, owner, consumer and the mark of an unfinished merge
     stale: list[str]  # labels that are damaged, or older twins such as a restored backup leaves
 
 
 def list_run(path: str, run: str) -> Listing:
-    listing = Listing({}, {suffix: set() for suffix in (DATA, DRAFT, DELETING, EVICTED)}, [], [])
+    listing = Listing({}, {suffix: set() for suffix in _SUFFIXES}, [], [])
     for name in list_directory(path):
         if match := _STEM.fullmatch(name):
             listing.files[match[3]].add(SegmentKey(run, match[1] == "d", int(match[2])))
@@ -104,6 +109,6 @@ def list_run(path: str, run: str) -> Listing:
             listing.labels[label.key] = label
         elif _LABEL.fullmatch(name):
             listing.stale.append(name)
-        elif name in (REPORT, CONSUMER) or name.endswith(OWNER):
+        elif name in (REPORT, CONSUMER, UNFINISHED) or name.endswith(OWNER):
             listing.others.append(name)
     return listing

@@ -4,16 +4,18 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from spillq._storage.files import allocated_bytes, remove_file, write_file
+from spillq._errors import StoreError
+from spillq._storage.files import allocated_bytes, remove_file, sync_path, write_file
 from spillq._storage.lmdb import names
-from spillq._storage.lmdb.locks import DirectoryLock
+from spillq._storage.lmdb.journal import journal_path, read_journal
 from spillq._storage.lmdb.names import RunName
+from spillq._storage.lmdb.runlock import RunLock
 from spillq._storage.lmdb.segment import SegmentFiles
-from spillq._storage.protocol import Segment, SegmentGone, SegmentKey
+from spillq._storage.protocol import Marks, Segment, SegmentGone, SegmentKey
 
 
 class HeldRun:
-    def __init__(self, path: str, name: RunName, lock: DirectoryLock) -> None:
+    def __init__(self, path: str, name: RunName, lock: RunLock) -> None:
         self.path = path
         self.name = name
         self.lock = lock
@@ -23,18 +25,8 @@ class HeldRun:
     @classmethod
     def acquire(cls, path: str, name: RunName) -> "HeldRun | None":
         """Lock a run, unless it is gone or a live process has it."""
-        try:
-            lock = DirectoryLock(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        try:
-            if lock.acquire():
-                return cls(path, name, lock)
-        except BaseException:
-            lock.close()
-            raise
-        lock.close()
-        return None
+        lock = RunLock.acquire(path)
+        return cls(path, name, lock) if lock else None
 
     def sign(self, name: str) -> None:
         """Leave an empty file for other processes to see. The run works without it."""
@@ -44,8 +36,11 @@ class HeldRun:
     def sign_as_owner(self) -> None:
         self.sign(f"{os.getpid()}@{os.uname().nodename.replace('/', '_')}{names.OWNER}")
 
-    def describe(self, files: SegmentFiles) -> Segment:
-        return Segment(files.key, files.label.summary, files.stored_bytes, self.name.rank, self.name.key_id)
+    def describe(self, files: SegmentFiles, marks: Marks | None = None) -> Segment:
+        name, merged = self.name, self.name.format == names.MERGED_FORMAT
+        return Segment(
+            files.key, files.label.summary, files.stored_bytes, name.rank, name.key_id, marks, merged
+        )
 
     def adopt(self, set_aside: Callable[[SegmentFiles, str], None]) -> list[Segment]:
         """Finish what the last owner left half done, and describe its segments."""
@@ -59,7 +54,6 @@ class HeldRun:
         deleted = listing.files[names.DELETING] - listing.files[names.DATA]
         for key in deleted | (listing.files[names.EVICTED] - known):
             SegmentFiles(self.path, key, listing.labels.get(key)).delete()
-        found = []
         for key, limit in names.with_limits(known - deleted):
             files = SegmentFiles(self.path, key, listing.labels.get(key))
             damage = ""
@@ -70,23 +64,37 @@ class HeldRun:
                     damage = str(error)
             if files.label.summary.totals:
                 self.segments[key] = files
-                marks = files.read_marks()
-                summary, size = files.label.summary, files.stored_bytes
-                found.append(Segment(key, summary, size, self.name.rank, self.name.key_id, marks))
             elif damage and allocated_bytes(files.data_path):
                 set_aside(files, damage)
             else:
                 files.delete()
-        if found:
-            self.sign_as_owner()
-        return found
+        for key in sorted(listing.files[names.JOURNAL]):
+            with suppress(OSError, StoreError):  # on a full disk it waits, and the rest must drain
+                self._fold_journal(key)
+        return [self.describe(files, files.read_marks()) for files in self.segments.values()]
+
+    def _fold_journal(self, key: SegmentKey) -> None:
+        """Make a segment of the journal's blocks that reached none before the kill."""
+        ends = (files.label.summary.end for files in self.segments.values() if files.key.dead == key.dead)
+        stored_to = max(ends, default=0)
+        if late := [it for it in read_journal(self.path, key) if it[0].first >= stored_to]:
+            files = SegmentFiles(self.path, key._replace(first=late[0][0].first))
+            files.create([block for _, block in late])
+            self.segments[files.key], self.names_unsynced = files, True
+            files.seal()
+            self.sync()
+        remove_file(journal_path(self.path, key))
 
     def sync(self) -> None:
         for files in self.segments.values():
             self.names_unsynced |= files.sync()
         if self.names_unsynced:
-            self.lock.sync()
-            self.names_unsynced = False
+            self.sync_names()
+
+    def sync_names(self) -> None:
+        with suppress(FileNotFoundError):  # the next poll reports it
+            sync_path(self.path)
+        self.names_unsynced = False
 
     def close(self) -> None:
         """Unlock the run, and remove it if it holds nothing."""
@@ -96,6 +104,7 @@ class HeldRun:
                 self._unsign(listing)
                 if not listing.labels and not listing.files[names.DATA]:
                     remove_file(f"{self.path}/{names.REPORT}")
+                    self.lock.unlock_file()
                     os.rmdir(self.path)
         except OSError:
             pass  # a stray file keeps the directory, which does no harm
@@ -104,5 +113,5 @@ class HeldRun:
 
     def _unsign(self, listing: names.Listing) -> None:
         for name in listing.others:
-            if name != names.REPORT:
+            if name not in (names.REPORT, names.UNFINISHED):
                 remove_file(f"{self.path}/{name}")

@@ -27,14 +27,14 @@ class SegmentFiles:
         self.label = label or Label(key, Summary(key.first, key.first, NOTHING, 0, 0, 0), 0, sealed=False)
         self.unsynced = False
         self._sync_failed = False
-        self._label_bytes = 0  # allocated
+        self.label_bytes = 0  # allocated
         self._marks_length = 0  # written by this process; 0 makes the next record replace the file
         self._written: datafile.Stamp | None = None
         self._checked: datafile.Stamp | None = None
 
     @property
     def stored_bytes(self) -> int:
-        return self.label.stored_bytes + self._label_bytes
+        return self.label.stored_bytes + self.label_bytes
 
     def create(self, blocks: Sequence[Block]) -> None:
         """Write a new segment. It is synced later, and never if it is drained first."""
@@ -140,7 +140,7 @@ class SegmentFiles:
     def read_marks(self) -> Marks | None:
         if not self._label_path or not (marks := read_marks(self._label_path, self.key)):
             return None
-        self._label_bytes = allocated_bytes(self._label_path)
+        self.label_bytes = allocated_bytes(self._label_path)
         return marks
 
     def mark(self, marks: Marks) -> bool:
@@ -153,7 +153,7 @@ class SegmentFiles:
             write_file(path, record, durable=True, append=True)
         else:
             self._replace(path, record)
-            self._label_path, self._label_bytes = path, allocated_bytes(path)
+            self._label_path, self.label_bytes = path, allocated_bytes(path)
         self._marks_length = len(record) + (length if appending else 0)
         return not appending
 

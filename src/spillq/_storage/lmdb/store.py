@@ -1,42 +1,43 @@
 """The store protocol over LMDB files."""
 
 import errno
+import math
 import os
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import suppress
+import shutil
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spillq._errors import StoreError
 from spillq._records import NOTHING, Totals
-from spillq._storage.files import (
-    allocated_bytes,
-    list_directory,
-    make_directories,
-    remove_file,
-    sync_path,
-    write_file,
-)
-from spillq._storage.lmdb import names
+from spillq._storage.files import allocated_bytes, make_directories, remove_file, write_file
+from spillq._storage.lmdb import merging, names
+from spillq._storage.lmdb.census import Census
+from spillq._storage.lmdb.holdings import Holdings
+from spillq._storage.lmdb.journal import Journal
 from spillq._storage.lmdb.lane import Lane, RunView
-from spillq._storage.lmdb.locks import ForkGate, is_locked
+from spillq._storage.lmdb.locks import ForkGate
+from spillq._storage.lmdb.mounts import refuse_local_locks
 from spillq._storage.lmdb.names import RunName
+from spillq._storage.lmdb.reservation import Reservation
 from spillq._storage.lmdb.run import HeldRun
+from spillq._storage.lmdb.runlock import is_held
 from spillq._storage.lmdb.segment import SegmentFiles
 from spillq._storage.notices import Notices
 from spillq._storage.protocol import (
     Block,
-    Fate,
     Marks,
+    MergedSegment,
     News,
     RunInfo,
     Segment,
-    SegmentGone,
     SegmentKey,
     Summary,
     Usage,
 )
 
 _RESCAN_AFTER = 32 << 10  # bytes appended before other processes' use of the disk is measured again
+_SMALL_MARKS = 16 << 10
 
 
 class LmdbStore:
@@ -59,12 +60,15 @@ class LmdbSession:
 
     def __init__(self, path: Path, *, share_limit: bool) -> None:
         self._lane = Lane(path)
-        self._lanes = {path.name: self._lane}
-        self._share_limit = share_limit
+        self._census = Census.of(path.parent) if share_limit else None
         self._gate = ForkGate()
         self._run_id = self._key_id = ""
-        self._runs: dict[str, HeldRun] = {}
+        self._held = Holdings(self._lane)
+        self._own: HeldRun | None = None
         self._growing: dict[bool, SegmentFiles] = {}
+        self._journal = Journal()
+        self._reservation = Reservation(path, "")
+        self._limit = math.inf
         self._others_use = 0
         self._appended_since_scan = _RESCAN_AFTER
         self._notices = Notices()
@@ -74,36 +78,42 @@ class LmdbSession:
 
     def open(self, run: str, key_id: str) -> None:
         self._run_id, self._key_id = run, key_id
+        self._reservation = Reservation(self._lane.path, run)
         try:
-            self._create_run()
+            make_directories(self._lane.path)
+            refuse_local_locks(self._lane.path)
+            self._begin_own_run()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk must still drain
                 raise
 
-    def _create_run(self) -> HeldRun:
-        make_directories(self._lane.path)
+    def _begin_own_run(self) -> HeldRun:
         rank = max((name.rank for _, name in self._lane.runs()), default=0)
         run = None
-        while not run:  # another process may take the new, empty directory for an abandoned one
+        while not run:
             rank += 1
-            name = RunName(rank, self._run_id, self._key_id)
-            path = f"{self._lane.path}/{name}"
-            os.mkdir(path, 0o700)
-            sync_path(self._lane.path)
-            run = HeldRun.acquire(path, name)
-        run.sign_as_owner()
-        self._runs[self._run_id] = run
+            run = self._held.create(RunName(rank, self._run_id, self._key_id))
+        self._held.add(run, own=True)
+        self._own = run
+        self._journal.move_to(run.path)
         return run
+
+    def _let_go(self, run: HeldRun) -> None:
+        if run is self._own:
+            self._journal.move_to(None)
+            self._own, self._growing = None, {}
+        self._appended_since_scan = _RESCAN_AFTER
+        self._held.close(run)
 
     def append(
         self, blocks: Sequence[Block], *, dead: bool, onto: SegmentKey | None, limit: int | None = None
     ) -> Segment:
         # `limit` is left to the caller's check: no lock spans the lane, so a race may overshoot by a write.
         with self._gate.lock:
-            run = self._runs.get(self._run_id) or self._create_run()
+            run = self._own or self._begin_own_run()
             if not run.lock.is_in_place():
                 raise StoreError(f"{run.path} was deleted while in use")
-            self._appended_since_scan += sum(len(block.data) + 1024 for block in blocks)
+            self._count_append(sum(len(block.data) + 1024 for block in blocks), limit)
             files = self._growing.get(dead)
             if files and files.key == onto and files.can_extend():
                 files.extend(blocks)
@@ -112,46 +122,77 @@ class LmdbSession:
             if files and files.key in run.segments:
                 files.seal()
             key = SegmentKey(self._run_id, dead, Summary.unpack(blocks[0].header).first)
-            if stale := run.segments.pop(key, None):
-                stale.delete()
+            self.delete(key, damaged=False)  # a lost segment's name is used again
             files = SegmentFiles(run.path, key)
             files.create(blocks)
-            self._growing[dead] = run.segments[key] = files
+            self._growing[dead] = files
+            self._held.add_segment(run, files)
             return run.describe(files)
+
+    def _count_append(self, size: int, limit: int | None) -> None:
+        self._appended_since_scan += size
+        self._limit = limit or self._limit
+        if self._census:
+            self._census.count_append(size)
+
+    def write_journal(self, key: SegmentKey, blocks: Sequence[Block]) -> None:
+        self._journal.write(key, blocks)
+
+    def remove_journal(self, key: SegmentKey) -> None:
+        self._journal.remove(key)
 
     def sync(self) -> None:
         with self._gate.lock:
-            for run in self._runs.values():
+            for run in self._held:
                 run.sync()
-
-    def _held(self, key: SegmentKey) -> tuple[HeldRun, SegmentFiles]:
-        run = self._runs.get(key.run)
-        if not run or key not in run.segments:
-            raise SegmentGone(Fate.DAMAGED, f"the directory of run {key.run} was deleted")
-        return run, run.segments[key]
 
     def read(self, key: SegmentKey, start: int) -> Generator[Block, None, None]:
         with self._gate.lock:
-            yield from self._held(key)[1].read(start)
+            yield from self._held.find(key)[1].read(start)
 
     def mark(self, key: SegmentKey, marks: Marks) -> None:
         with self._gate.lock:
-            run, files = self._held(key)
+            run, files = self._held.find(key)
             run.names_unsynced |= files.mark(marks)
 
     def rewrite(self, key: SegmentKey, blocks: Sequence[Block]) -> int:
         with self._gate.lock:
-            run, files = self._held(key)
+            run, files = self._held.find(key)
             run.names_unsynced = True
             files.rewrite(blocks)
             return files.stored_bytes
 
+    def merge(self, old: Sequence[SegmentKey], run: str, new: Sequence[MergedSegment]) -> list[Segment]:
+        sources = sorted({self._held.find(key)[0] for key in old}, key=lambda source: source.name)
+        if sum(len(source.segments) for source in sources) != len(old):
+            raise StoreError("only whole runs can be merged")
+        first = sources[0].name
+        if not (target := self._held.create(RunName(first.rank, run, first.key_id, names.MERGED_FORMAT))):
+            raise StoreError("another process has removed the directory of a merge")
+        try:
+            with self._gate.lock:
+                merging.write_merged(target, sources, new)
+        except BaseException:
+            with suppress(OSError):
+                merging.abandon(target)
+            target.close()
+            raise
+        self._held.add(target)
+        for source in sources:
+            with suppress(OSError):  # whoever claims it next tries again
+                merging.remove_leftover(source)
+            self._let_go(source)
+        marks = {segment.dead: segment.marks for segment in new}
+        return [target.describe(files, marks[key.dead]) for key, files in target.segments.items()]
+
     def delete(self, key: SegmentKey, *, damaged: bool) -> None:
-        run = self._runs.get(key.run)
-        if run and (files := run.segments.get(key)):
+        if run := self._held.home_of(key):
+            files = run.segments[key]
             files.delete(self._set_aside_path(run, files) if damaged else None)
             run.names_unsynced = True
-            self.release([key])
+            self._held.forget_segment(key)
+            if not run.segments and run is not self._own:
+                self._hand_over(run)
 
     def _set_aside_path(self, run: HeldRun, files: SegmentFiles) -> str:
         folder = self._lane.path / names.SET_ASIDE
@@ -163,7 +204,7 @@ class LmdbSession:
     def claim(self, *, dead: bool) -> list[Segment]:
         found: list[Segment] = []
         for path, name in self._lane.runs():
-            if self._may_adopt(name):
+            if self._may_adopt(path, name) and not self._held.is_full:
                 try:
                     with self._gate.lock:
                         found += self._adopt(path, name)
@@ -172,8 +213,8 @@ class LmdbSession:
         self._appended_since_scan = _RESCAN_AFTER
         return found
 
-    def _may_adopt(self, name: RunName) -> bool:
-        return name.id not in self._runs and name.id != self._run_id and name.key_id in ("", self._key_id)
+    def _may_adopt(self, path: str, name: RunName) -> bool:
+        return path not in self._held.by_path and name.key_id in ("", self._key_id)
 
     def _adopt(self, path: str, name: RunName) -> list[Segment]:
         run = HeldRun.acquire(path, name)
@@ -187,57 +228,61 @@ class LmdbSession:
             )
 
         try:
+            if merging.is_leftover(run):
+                merging.remove_leftover(run)
             segments = run.adopt(set_aside)
         except BaseException:
             run.lock.close()
             raise
         if segments:
-            self._runs[name.id] = run
+            self._held.add(run)
         else:
             run.close()
         return segments
 
     def release(self, keys: Iterable[SegmentKey]) -> None:
+        """A run is held as a whole, so others can claim its segments once the last has been released."""
         for key in keys:
-            if run := self._runs.get(key.run):
-                run.segments.pop(key, None)
-                if not run.segments and key.run != self._run_id:
-                    self._appended_since_scan = _RESCAN_AFTER
-                    with suppress(OSError):
-                        run.sync()
-                    self._runs.pop(key.run).close()
+            if run := self._held.home_of(key):
+                files = run.segments[key]
+                files.sync()
+                with suppress(OSError):  # sealing only saves the next holder a read
+                    files.seal()
+                self._held.forget_segment(key)
+                if not run.segments:
+                    self._hand_over(run)
+        if not self._own:
+            with suppress(OSError):  # the next append tries again
+                self._begin_own_run()
 
-    def _lanes_under_limit(self) -> list[Lane]:
-        if self._share_limit:
-            parent = self._lane.path.parent
-            for name in list_directory(parent):
-                if name not in self._lanes and os.access(parent / name, os.R_OK | os.W_OK | os.X_OK):
-                    self._lanes[name] = Lane(parent / name)
-        return list(self._lanes.values())
+    def _hand_over(self, run: HeldRun) -> None:
+        with suppress(OSError):
+            run.sync()
+        self._let_go(run)
 
-    def _other_runs(self) -> list[RunView]:
-        views = []
-        for lane in self._lanes_under_limit():
-            for path, name in lane.runs():
-                if name.id not in self._runs:
-                    with suppress(OSError):  # another user's, or unreadable for now
-                        views.append(lane.view(path, name))
-        return views
+    @contextmanager
+    def _lanes_under_limit(self) -> Iterator[list[Lane]]:
+        if not self._census:
+            yield [self._lane]
+            return
+        self._census.outdate()
+        with self._census.lanes_beside(self._lane.path.name) as others:
+            yield [self._lane, *others]
 
     def trim(self, *, dead: bool, before_ms: int) -> Totals | None:
         self._appended_since_scan = _RESCAN_AFTER
-        if dead:
-            for lane in self._lanes_under_limit():
-                for path in lane.set_aside():
-                    remove_file(path)
-                    return NOTHING
+        with self._lanes_under_limit() as lanes:
+            for path in (path for lane in lanes if dead for path in lane.set_aside()):
+                remove_file(path)
+                return NOTHING
+            views = [view for lane in lanes for view in lane.views(without=self._held.by_path)]
         candidates = []
-        for view in self._other_runs():
+        for view in views:
             present = view.listing.files[names.DATA]
             label = next(
                 (it for key, it in view.listing.labels.items() if key.dead == dead and key in present), None
             )
-            if label and label.summary.newest_ms < before_ms:
+            if label and label.summary.newest_ms < before_ms and names.UNFINISHED not in view.listing.others:
                 candidates.append((label.summary.newest_ms, f"{view.path}/{names.stem(label.key)}"))
         if not candidates:
             return None
@@ -248,43 +293,49 @@ class LmdbSession:
             os.unlink(stem + names.DATA)
         return NOTHING
 
+    def reserve(self, size: int) -> Usage:
+        self._reservation.resize(size)
+        self._appended_since_scan = _RESCAN_AFTER
+        if self._census:
+            self._census.outdate()
+        return self.usage()
+
     def usage(self) -> Usage:
         if self._appended_since_scan >= _RESCAN_AFTER:
-            self._measure_others(self._other_runs())
-        own = sum(files.stored_bytes for run in self._runs.values() for files in run.segments.values())
-        volume = os.statvfs(
-            next(path for path in (self._lane.path, *self._lane.path.parents) if path.exists())
-        )
-        return Usage(own + self._others_use, volume.f_bavail * volume.f_frsize)
-
-    def _measure_others(self, views: list[RunView]) -> None:
-        paths = [path for lane in self._lanes.values() for path in (str(lane.path), *lane.set_aside())]
-        paths += [path for run in self._runs.values() for path in (run.path, f"{run.path}/{names.REPORT}")]
-        self._others_use = sum(view.used for view in views) + sum(map(allocated_bytes, paths))
-        self._appended_since_scan = 0
+            paths = [path for run in self._held for path in (run.path, f"{run.path}/{names.REPORT}")]
+            others = self._lane.used(without={*self._held.by_path, self._reservation.path})
+            self._others_use, self._appended_since_scan = others + sum(map(allocated_bytes, paths)), 0
+        segments = [files for run in self._held for files in run.segments.values()]
+        used = self._others_use + self._journal.size + sum(files.stored_bytes for files in segments)
+        # Marks are replaced by way of a copy.
+        used += max((files.label_bytes for files in segments if files.label_bytes > _SMALL_MARKS), default=0)
+        reserved = self._reservation.size
+        if self._census:
+            used += self._census.used_beside(self._lane.path.name, used + reserved, self._limit)
+        volume = next(path for path in (self._lane.path, *self._lane.path.parents) if path.exists())
+        return Usage(used, shutil.disk_usage(volume).free + reserved)
 
     def poll(self, *, consuming: bool) -> News:
         lost = {}
-        for run in list(self._runs.values()):
+        for run in self._held:
             in_place = run.lock.is_in_place()
             listing = self._lane.view(run.path, run.name).listing
             for key, files in run.segments.items():
                 if not in_place or key not in listing.files[names.DATA]:
                     lost[key] = files.fate_if_missing()
             if not in_place:
-                self._runs.pop(run.name.id).close()
-            elif consuming and run.name.id == self._run_id and names.CONSUMER not in listing.others:
+                self._let_go(run)
+            elif consuming and run is self._own and names.CONSUMER not in listing.others:
                 run.sign(names.CONSUMER)
-        views = self._other_runs()
-        self._measure_others(views)
-        neighbours = [view for view in views if Path(view.path).parent == self._lane.path]
+        self._appended_since_scan = _RESCAN_AFTER
+        neighbours = self._lane.views(without=self._held.by_path)
         self._warn_of_unreadable(neighbours)
         return News(
             lost,
             claimable=consuming
-            and any(self._may_adopt(view.name) and not is_locked(view.path) for view in neighbours),
+            and any(self._may_adopt(view.path, view.name) and not is_held(view.path) for view in neighbours),
             wanted=not consuming
-            and any(names.CONSUMER in view.listing.others and is_locked(view.path) for view in neighbours),
+            and any(names.CONSUMER in view.listing.others and is_held(view.path) for view in neighbours),
             warnings=self._notices.take(),
         )
 
@@ -296,15 +347,15 @@ class LmdbSession:
                 self._notices.add(f"{view.path} is encrypted with another key; it is left as it is")
 
     def publish(self, report: bytes) -> None:
-        if run := self._runs.get(self._run_id):
+        if self._own:
             with self._gate.lock:
-                write_file(f"{run.path}/{names.REPORT}", report)
+                write_file(f"{self._own.path}/{names.REPORT}", report)
 
     def close(self) -> None:
         for files in self._growing.values():
-            run = self._runs.get(files.key.run)
-            if run and files.key in run.segments and not files.unsynced:
+            if self._held.home_of(files.key) and not files.unsynced:
                 with suppress(OSError):  # sealing only saves the next open a read
                     files.seal()
-        while self._runs:
-            self._runs.popitem()[1].close()
+        self._reservation.close()
+        for run in self._held:
+            self._let_go(run)

@@ -1,0 +1,60 @@
+"""Disk room that a process has set aside: a file of that size in the lane, locked while the process lives."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from spillq._errors import StoreError
+from spillq._storage.files import make_directories, remove_file, status_of
+from spillq._storage.lmdb import names
+from spillq._storage.lmdb.locks import PathLock
+
+
+class Reservation:
+    def __init__(self, lane: Path, run: str) -> None:
+        self.path = f"{lane}/{run}{names.RESERVED}"
+        self.size = 0
+        self._lane = lane
+        self._file: PathLock | None = None
+
+    def resize(self, size: int) -> None:
+        """Its blocks are really allocated, so that no other program can take them either."""
+        if self._file and not self._file.is_in_place():
+            self.close()
+        if size == self.size:
+            return
+        if not self._file:
+            make_directories(self._lane)
+            # A neighbour may take the new file for a dead process's, in the instant before it is locked.
+            self._file = PathLock.on_file(self.path) or PathLock.on_file(self.path)
+            if not self._file:
+                raise StoreError(f"cannot lock {self.path}")
+        descriptor = self._file.descriptor
+        try:
+            if size > self.size and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, self.size, size - self.size)
+            else:
+                os.ftruncate(descriptor, size)
+        except OSError as error:
+            os.ftruncate(descriptor, self.size)
+            raise StoreError(f"cannot set aside {size} bytes in {self._lane}: {error}") from error
+        self.size = size
+
+    def close(self) -> None:
+        file, self._file, self.size = self._file, None, 0
+        if file:
+            with suppress(OSError):
+                remove_file(self.path)
+            file.close()
+
+
+def reserved_bytes(path: str) -> int:
+    """The size of another process's reservation. That of a dead one is removed."""
+    with suppress(OSError):
+        if not PathLock.is_held(path) and (abandoned := PathLock.on_file(path)):
+            try:
+                remove_file(path)
+            finally:
+                abandoned.close()
+    status = status_of(path)
+    return status.st_size if status else 0
