@@ -1,9 +1,11 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 
 from spillq import RetryBuffer
 from spillq.testing import FakeClock
+from tests.volume import Volume
 
 
 @pytest.fixture(autouse=True)
@@ -15,6 +17,13 @@ def _no_settings_from_the_environment(monkeypatch):
 @pytest.fixture
 def clock():
     return FakeClock()
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """Mounts a small file system on `tmp_path`."""
+    with ExitStack() as volumes:
+        yield lambda *options: volumes.enter_context(Volume(tmp_path, *options))
 
 
 @pytest.fixture

@@ -31,7 +31,12 @@ class BufferClosed(SpillqError):
 
 
 class StoreError(SpillqError):
-    """The persisted tier cannot be used at the moment. Nothing stored was deleted."""
+    """The persisted tier cannot be used at the moment. Nothing stored was deleted.
+
+    `accepted` is how many leading payloads of a `push_many` were made durable all the same.
+    """
+
+    accepted = 0
 
 
 class EncryptionKeyError(StoreError):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spillq._buffer.base import BufferBase
+from spillq._buffer.report import stats_of
 from spillq._errors import ConfigError
 from spillq._inspect import summarize_lane
 from spillq._inspect.status import DeliveryStatus, LaneStatus, RunStatus
@@ -85,7 +86,8 @@ def _samples(source: Any, whole_lane: bool) -> Iterator[Sample]:
     forwarder = getattr(source, "forwarder", source)
     engine = buffer._engine
     status = forwarder.status() if hasattr(forwarder, "status") else None
-    own = _Process(engine.state.run.id, buffer.stats(), status)
+    stats, undecided = engine.call(lambda state: (stats_of(state), state.ledger.undecided))
+    own = _Process(engine.state.run.id, stats, status)
     lane, unreadable = None, False
     if whole_lane and engine.store:
         try:
@@ -104,7 +106,7 @@ def _samples(source: Any, whole_lane: bool) -> Iterator[Sample]:
     for process in (own, *reported):
         yield from _setbacks(process)
     # A healthy process publishes nothing, so only its own scrapes can show these.
-    yield "pushed_entries", _run_label(own), own.stats.pushed
+    yield "pushed_entries", _run_label(own), own.stats.pushed - undecided  # or it could fall
     yield "consumed_entries", _run_label(own), own.stats.consumed
     for by, count in getattr(source, "refused_events", {}).items():
         yield "refused_events", {**_run_label(own), "by": by}, count

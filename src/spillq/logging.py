@@ -67,9 +67,9 @@ class BufferHandler(logging.Handler):
         super().__init__(level)
         self.buffer: RetryBuffer[Any] = RetryBuffer(**settings) if buffer is None else buffer
         self.forwarder = Forwarder(self.buffer, send, **forwarding) if send else None
-        self._push = (
-            self.buffer.push if self.buffer.settings.when_full == "drop_oldest" else self.buffer.offer
-        )
+        limits = self.buffer.settings
+        may_refuse = limits.when_full != "drop_oldest" or limits.sync_interval == 0
+        self._push = self.buffer.offer if may_refuse else self.buffer.push
         self._owned = (self.forwarder, self.buffer if buffer is None else None)
         if self.forwarder:  # a buffer alone closes itself when it is collected
             weakref.finalize(self, _close_in_background, self._owned).atexit = False

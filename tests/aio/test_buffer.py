@@ -5,8 +5,9 @@ import threading
 import pytest
 
 from spillq import BufferClosed, ConfigError, RetryBuffer, SpillqError
-from spillq._storage.lmdb.store import LmdbStore
+from spillq._storage.lmdb.store import LmdbSession, LmdbStore
 from spillq.aio import AsyncRetryBuffer
+from spillq.testing import FakeClock
 from tests.support import assert_balanced, noise
 
 
@@ -164,3 +165,31 @@ async def test_misuse_is_explained(tmp_path):
         await AsyncRetryBuffer(tmp_path).push(b"x")
     with pytest.raises(ConfigError, match="flush_ratio"):
         await AsyncRetryBuffer(tmp_path, flush_ratio=2)
+
+
+async def test_a_callback_that_blocks_leaves_no_write_to_the_loop(tmp_path, monkeypatch):
+    loop_thread, writers = threading.current_thread(), []
+    blocked, go_on, append = threading.Event(), threading.Event(), LmdbSession.append
+
+    def on_drop(drop):
+        if threading.current_thread() is not loop_thread:
+            blocked.set()
+            go_on.wait()
+
+    def spy(*arguments, **options):
+        writers.append(threading.current_thread())
+        return append(*arguments, **options)
+
+    monkeypatch.setattr(LmdbSession, "append", spy)
+    clock = FakeClock()
+    options = {"max_memory_bytes": "64KiB", "max_age": 10, "on_drop": on_drop, "clock": clock}
+    async with AsyncRetryBuffer(tmp_path, **options) as buffer:
+        try:
+            await buffer.push(b"expires")
+            clock.advance(11)
+            assert await asyncio.to_thread(blocked.wait, 20)
+            await buffer.push_many([bytes(1000)] * 500)
+            await buffer.sync()
+        finally:
+            go_on.set()
+    assert writers and loop_thread not in writers

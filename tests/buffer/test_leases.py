@@ -215,3 +215,23 @@ def test_an_entry_that_expired_on_disk_frees_its_key(open_buffer, clock):
     clock.advance(61)
     assert not buffer.push("new", key="k").duplicate
     assert drain(buffer) == ["new"]
+
+
+def test_the_oldest_age_covers_every_lease(open_buffer, clock):
+    buffer = open_buffer(clock=clock)
+    buffer.push(b"old")
+    clock.advance(1000)
+    buffer.push(b"new")
+    old, new = buffer.lease(1), buffer.lease(1)
+    old.release()
+    assert (buffer.lease(1).payloads, new.payloads) == ([b"old"], [b"new"])
+    assert buffer.stats().oldest_age == 1000
+
+
+def test_the_oldest_age_covers_runs_that_overlapped(open_buffer, clock):
+    first, second = open_buffer(clock=clock), open_buffer(clock=clock)
+    second.push(b"old")
+    clock.advance(1000)
+    first.push(b"new")
+    first.close(), second.close()
+    assert open_buffer(clock=clock).stats().oldest_age == pytest.approx(1000, abs=0.01)

@@ -4,10 +4,12 @@ import logging
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 
-from spillq import BufferClosed, BufferFull, DropReason, RetryBuffer, StoreError, Totals
+from spillq import BufferClosed, BufferFull, ConfigError, DropReason, RetryBuffer, StoreError, Totals, inspect
 from spillq._buffer.chunk import ENTRY_OVERHEAD, LABEL_OVERHEAD
 from spillq._storage.lmdb.store import LmdbSession
 from tests.support import allocated_bytes, assert_balanced, drain, eventually, noise, number_of
@@ -87,8 +89,10 @@ def test_a_resident_entry_outlives_its_evicted_copy(open_buffer):
     buffer = open_buffer(max_memory_bytes="8MiB", max_disk_bytes="1MiB")
     payloads = [noise(number, 1000) for number in range(4000)]
     buffer.push_many(payloads)
-    buffer.sync()
+    with pytest.raises(StoreError, match="only in memory"):
+        buffer.sync()
     assert drain(buffer) == payloads
+    buffer.sync()
     assert assert_balanced(buffer).dropped_entries == 0
 
 
@@ -103,6 +107,41 @@ def test_an_entry_evicted_while_leased_is_dropped_only_if_it_comes_back(open_buf
     assert getattr(lease, settle)() == 5
     assert buffer.take_dropped().entries == dropped
     assert_balanced(buffer)
+
+
+def test_a_disk_that_a_trickle_has_filled_stays_full(open_buffer, tmp_path, clock):
+    buffer, stored, failed_syncs = open_buffer(max_disk_bytes="1MiB", clock=clock), [], 0
+    for number in range(1500):
+        buffer.push(noise(number, 1000))
+        clock.advance(1)
+        try:
+            buffer.sync()
+        except StoreError:
+            failed_syncs += 1
+        if number % 20 == 0:
+            stored.append(inspect(tmp_path / "buffer").lane().entries)
+    full = stored.index(max(stored))
+    assert min(stored[full:]) > 0.7 * max(stored) > 200
+    assert failed_syncs > 500
+    dropped = buffer.close().entries
+    assert [number_of(it) for it in drain(open_buffer())] == list(range(dropped, 1500))
+    assert 1500 - dropped > 0.7 * max(stored)
+
+
+def test_saved_progress_is_within_the_disk_limit(open_buffer, tmp_path):
+    buffer, saved = open_buffer(max_disk_bytes="4MiB"), []
+    buffer.push_many([b"entry"] * 30)
+    lease = buffer.lease()
+    for number, entry in enumerate(lease):
+        with suppress(StoreError):
+            lease.save_progress(entry, noise(number, 900_000))
+            saved.append(noise(number, 900_000))
+        assert allocated_bytes(tmp_path / "buffer") <= 4 * MIB
+    assert lease.save_progress(lease.entries[0], saved[0])
+    assert not buffer.close()
+    neighbour = open_buffer(name="other", disk_limit_scope="directory", max_disk_bytes="4MiB")
+    assert neighbour.stats().disk_available_bytes < 4 * MIB - len(saved) * 900_000
+    assert [entry.progress for entry in open_buffer().entries()] == saved + [None] * (30 - len(saved))
 
 
 def test_mostly_settled_segments_are_rewritten_before_live_entries_are_evicted(open_buffer, tmp_path):
@@ -317,6 +356,20 @@ def test_when_nothing_may_be_dropped_a_failing_disk_is_a_full_one(open_buffer, d
     assert len(drain(buffer)) == 10
 
 
+def test_a_spill_does_not_drop_entries_whose_copies_can_be_written_again(open_buffer, tmp_path, clock):
+    buffer = open_buffer(max_memory_bytes="1MiB", max_disk_bytes="4MiB", clock=clock)
+    payloads = [noise(number, 1000) for number in range(1500)]
+    buffer.push_many(payloads[:900])
+    buffer.sync()
+    first = min(tmp_path.rglob("*.mdb"))
+    first.with_suffix(".evicted").touch()
+    first.unlink()
+    with mock.patch.object(LmdbSession, "append", side_effect=OSError("not just now")), suppress(StoreError):
+        buffer.sync()
+    buffer.push_many(payloads[900:])
+    assert drain(buffer) == payloads
+
+
 @pytest.mark.parametrize("how", ["deleted", "evicted"])
 def test_entries_in_memory_get_new_copies_when_there_is_room(open_buffer, tmp_path, how):
     buffer = open_buffer(max_disk_bytes="4MiB")
@@ -336,3 +389,36 @@ def test_entries_in_memory_get_new_copies_when_there_is_room(open_buffer, tmp_pa
     assert [entry.attempts for entry in reopened.entries()][:4] == [1, 1, 1, 0]
     assert drain(reopened) == payloads[:5] + payloads[10:]
     assert reopened.stats().dropped_entries == 0
+
+
+@pytest.mark.parametrize("key", [None, "key"])
+def test_a_bad_wait_is_refused_whichever_way_the_push_would_go(clock, key):
+    buffer = RetryBuffer.in_memory(clock=clock)
+    for _ in range(3):
+        with pytest.raises(ConfigError, match="wait"):
+            buffer.push(b"x", key=key, wait="garbage")
+        buffer.push(b"x")
+    assert len(buffer) == 3
+
+
+@pytest.mark.parametrize("when_full", ["drop_oldest", "raise"])
+def test_a_lane_that_is_full_of_dead_letters_requeues_them_all(open_buffer, when_full):
+    buffer = open_buffer(max_memory_bytes="64KiB", max_disk_bytes="2MiB", when_full=when_full)
+    for low in range(0, 3000, 50):
+        buffer.push_many(noise(number, 1000) for number in range(low, low + 50))
+        buffer.lease().dead_letter("refused")
+        buffer.sync()
+    letters, dropped = [letter.payload for letter in buffer.dead_letters], buffer.stats().dropped_entries
+    assert dropped and buffer.dead_letters.requeue() == len(letters) > 1000
+    assert drain(buffer) == letters
+    assert assert_balanced(buffer).dropped_entries == dropped
+
+
+def test_requeueing_stops_at_max_entries_and_drops_nothing(open_buffer, caplog):
+    buffer = open_buffer(max_entries=3)
+    buffer.push_many([b"a", b"b"])
+    buffer.lease().dead_letter("refused")
+    buffer.push_many([b"c", b"d"])
+    assert buffer.dead_letters.requeue() == 1
+    assert (drain(buffer), [it.payload for it in buffer.dead_letters]) == ([b"c", b"d", b"a"], [b"b"])
+    assert eventually(lambda: "max_entries=3" in caplog.text)

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillq import DropReason, InvalidEntry, RetryBuffer
+from spillq import InvalidEntry, RetryBuffer
 from tests.support import assert_balanced, drain
 
 
@@ -172,7 +172,7 @@ class JsonCodec:
 
 
 @pytest.mark.parametrize("take", ["pop", "pop_many", "lease", "single leases"])
-def test_an_entry_that_the_codec_rejects_is_counted_as_corrupt(open_buffer, take):
+def test_an_entry_that_the_codec_rejects_becomes_a_dead_letter(open_buffer, take):
     with open_buffer() as plain:
         plain.push_many([b"{", b"1", b"2", b"{", b"{", b"3"])
     buffer = open_buffer(codec=JsonCodec())
@@ -189,7 +189,27 @@ def test_an_entry_that_the_codec_rejects_is_counted_as_corrupt(open_buffer, take
             lease.ack()
     assert values == [1, 2, 3, {"typed": True}]
     stats = assert_balanced(buffer)
-    assert (stats.consumed, stats.dropped[DropReason.CORRUPT].entries) == (4, 3)
+    assert (stats.consumed, stats.dead_entries, stats.dropped_entries) == (4, 3, 0)
+    letters = [(letter.payload, letter.reason, letter.problem[:18]) for letter in buffer.dead_letters]
+    assert letters == [(b"{", "the codec rejected it with JSONDecodeError", "Expecting property")] * 3
+
+
+@pytest.mark.parametrize("count", [1, 500])
+def test_a_rollback_finds_all_that_a_newer_codec_rejected(open_buffer, count):
+    class Stricter(JsonCodec):
+        def decode(self, stored):
+            return json.loads(stored)["region"]
+
+    values = [{"n": number} if number % 100 else {"region": "eu"} for number in range(10_000)]
+    with open_buffer(codec=JsonCodec()) as before:
+        before.push_many(values)
+    with open_buffer(codec=Stricter()) as deployed:
+        take = deployed.pop if count == 1 else lambda: deployed.pop_many(count) or None
+        assert list(iter(take, None))
+        assert assert_balanced(deployed).consumed == 100
+    rolled_back = open_buffer(codec=JsonCodec())
+    assert rolled_back.dead_letters.requeue() == 9900
+    assert drain(rolled_back) == [value for value in values if "n" in value]
 
 
 def test_a_long_run_of_rejected_entries_does_not_overflow_the_stack(open_buffer):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spillq._cli import feeding
 from spillq._cli.commands.forward import _inherited_limits
 from spillq._cli.lines import LineCutter
 from spillq._inspect import inspect
@@ -133,3 +134,28 @@ def test_default_limits_give_way_to_those_that_a_backlog_was_filled_under(open_b
     receiver.status_for = lambda body: 503
     spillq("forward", "--url", receiver.url, "-d", data, "--wait", "0", log(b"new\n"), code=4)
     assert inspect(data).lane().disk_limit_bytes == 5 << 30
+
+
+@pytest.mark.parametrize("free", [0, 16 << 20])
+@pytest.mark.parametrize("options", [(), ("--set", "sync_interval=0")])
+def test_a_file_is_delivered_whatever_room_the_disk_has(
+    mount, tmp_path_factory, receiver, data, free, options
+):
+    mount("24m").fill(leaving=free)
+    lines = [b"first", os.urandom(9 << 19).hex().encode(), *(b"line %d" % number for number in range(50_000))]
+    (source := tmp_path_factory.mktemp("input") / "log").write_bytes(b"\n".join(lines))
+    result = spillq("forward", "--url", receiver.url, "-d", data, *options, source)
+    assert receiver.lines == lines
+    assert "sent from memory" in result.stderr
+
+
+def test_a_file_that_waits_for_room_says_why(receiver, log, data, monkeypatch):
+    said = []
+    monkeypatch.setattr(feeding, "_QUIET_WAIT", 0)
+    monkeypatch.setattr(feeding, "warn", said.append)
+    receiver.status_for = lambda body: 200 if said else 503
+    lines = [noise(number, 500).hex().encode() for number in range(4000)]
+    limits = "--set", "max_disk_bytes=1MiB", "--set", "backoff_max=50ms", "--set", "backoff_base=10ms"
+    spillq("forward", "--url", receiver.url, "-d", data, *limits, log(b"\n".join(lines)))
+    assert receiver.lines == lines
+    assert "waits for the endpoint" in said[0] and "disk limit" in said[0]

@@ -159,7 +159,7 @@ def test_entries_that_the_codec_rejects_do_not_stop_delivery(forward):
     buffer = RetryBuffer.in_memory(codec=Inverse)
     buffer.push_many([0, 0, 0, 1, 2])
     assert forward(buffer, sender := ScriptedSender(), batch_entries=2).drain(10)
-    assert (sender.delivered, buffer.stats().dropped_entries) == ([4, 2], 3)
+    assert (sender.delivered, buffer.stats().dead_entries) == ([4, 2], 3)
 
 
 def test_a_sender_that_posts_singly_repeats_no_refused_entry_and_is_not_paced(buffer, forward):

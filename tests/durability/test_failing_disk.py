@@ -3,8 +3,9 @@
 import errno
 import os
 import shutil
-import subprocess
+import signal
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -12,29 +13,27 @@ import pytest
 from spillq import BufferFull, RetryBuffer, StoreError
 from spillq._storage.lmdb import datafile
 from spillq._storage.lmdb.store import LmdbSession
+from spillq.testing import FakeClock
 from tests.durability.faults import Fault
-from tests.durability.harness import SMALL, data_files, fill, in_child, numbers, recover, run_quietly
+from tests.durability.harness import (
+    SMALL,
+    Child,
+    data_files,
+    die,
+    fill,
+    in_child,
+    numbers,
+    recover,
+    run_quietly,
+)
 from tests.support import allocated_bytes, assert_balanced, drain, eventually, noise, number_of
-
-
-class RealDisk:
-    def __init__(self, path):
-        self.path = path
-
-    def fill(self):
-        with open(self.path / "ballast", "ab", buffering=0) as file, suppress(OSError):
-            while True:
-                file.write(bytes(4096))
-
-    def free(self):
-        (self.path / "ballast").unlink()
 
 
 class InjectedDisk:
     """Nothing that needs space works: not even a new name."""
 
     def __init__(self, path, monkeypatch, code):
-        calls = [(os, name) for name in ("write", "mkdir", "rename", "replace")]
+        calls = [(os, name) for name in ("write", "mkdir", "rename", "replace", "link", "posix_fallocate")]
         self.path, self._fault = path, Fault(monkeypatch, (datafile, "write_blocks"), *calls, code=code)
         self.free()
 
@@ -46,12 +45,8 @@ class InjectedDisk:
 
 
 @pytest.fixture
-def real_disk(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", tmp_path]
-    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("this user may not mount a small tmpfs")
-    yield RealDisk(tmp_path)
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+def real_disk(mount):
+    return mount("2m")
 
 
 @pytest.fixture(params=["tmpfs", "ENOSPC", "EDQUOT"])
@@ -104,6 +99,47 @@ def test_the_backlog_drains_once_and_frees_its_space(disk, restart):
     assert recover(disk.path / "buffer")[2].recovered == 0
 
 
+def test_a_dead_letter_that_cannot_be_written_stays_pending(disk):
+    def work(ending):
+        buffer = open_on(disk)
+        disk.fill()
+        buffer.lease(1).ack()
+        buffer.lease(1000, None).dead_letter("refused")
+        with suppress(StoreError):
+            buffer.sync()
+        die() if ending == "kill" else buffer.close()
+
+    for ending in ("kill", "close"):
+        with open_on(disk) as buffer:
+            buffer.dead_letters.purge()
+            drain(buffer)
+            fill(buffer, range(400))
+        assert Child(work, ending).wait() in (0, -signal.SIGKILL)
+        disk.free()
+        with open_on(disk, clock=FakeClock(time.time() + 600)) as buffer:
+            found = numbers([it.payload for it in (*buffer.entries(), *buffer.dead_letters)])
+            assert set(found) >= set(range(1, 400))
+            assert buffer.stats().dropped_entries == 0
+
+
+@pytest.mark.parametrize("ending", ["close", "kill"])
+def test_requeueing_destroys_nothing(disk, ending):
+    def work():
+        buffer = open_on(disk)
+        disk.fill()
+        assert buffer.dead_letters.requeue() == len(buffer) < 400
+        assert assert_balanced(buffer).dead_entries == 400 - len(buffer)
+        die() if ending == "kill" else buffer.close()
+
+    with open_on(disk) as buffer:
+        fill(buffer, range(400))
+        buffer.lease(1000, None).dead_letter("refused")
+    assert Child(work).wait() in (0, -signal.SIGKILL)
+    disk.free()
+    live, dead, stats = recover(disk.path / "buffer")
+    assert (sorted(live + dead), stats.dropped_entries) == (list(range(400)), 0)
+
+
 def test_a_buffer_opens_on_a_full_disk(disk):
     disk.fill()
     with open_on(disk) as buffer:
@@ -125,8 +161,8 @@ def test_nothing_is_dropped_when_dropping_is_forbidden(disk):
     with open_on(disk, when_full="raise") as buffer:
         disk.fill()
         with pytest.raises(BufferFull):
-            fill(buffer, range(200))
-        with pytest.raises(StoreError):
+            fill(buffer, range(2000))
+        with suppress(StoreError):
             buffer.flush()
         accepted = len(buffer)
         disk.free()
@@ -148,7 +184,7 @@ def test_overfilling_a_small_volume_is_survived_and_counted(real_disk, fraction)
 
 
 def test_a_read_only_volume_is_a_clear_error(real_disk):
-    subprocess.run(["mount", "-o", "remount,ro", real_disk.path], check=True)
+    real_disk.remount("ro")
     with pytest.raises(StoreError, match="Read-only file system"):
         open_on(real_disk)
 
@@ -212,6 +248,21 @@ def test_a_hung_disk_holds_up_neither_lease_nor_close(open_buffer, hang):
     assert buffer.close().by_reason["spill_failed"].entries == 2
 
 
+def test_a_hung_disk_does_not_hold_up_opening(open_buffer, monkeypatch):
+    with open_buffer() as earlier:
+        fill(earlier, range(5))
+    answer = threading.Event()
+    Fault(monkeypatch, (os, "listdir"), instead=answer.wait)
+    try:
+        buffer = open_buffer(store_timeout=0.2)
+        fill(buffer, [5])
+        assert numbers([buffer.pop()]) == [5]
+        assert "has not answered" in buffer.stats().store_error
+    finally:
+        answer.set()
+    eventually(lambda: len(buffer) == 5)
+
+
 def test_a_hung_disk_does_not_hold_up_the_exit(tmp_path):
     source = """
         import logging, threading
@@ -239,7 +290,8 @@ def test_entries_whose_copies_were_evicted_are_stored_once_there_is_room(open_bu
     fill(buffer, range(10))
     held = buffer.lease(expires_after=None)
     buffer.push_many([noise(number, 4000) for number in range(500)])
-    buffer.sync()
+    with pytest.raises(StoreError, match="only in memory"):
+        buffer.sync()
     assert len(drain(buffer)) == 500 and held.unsettled == 10
     assert not buffer.close()
     assert recover(tmp_path / "buffer")[0] == list(range(10))

@@ -1,11 +1,13 @@
 """A signal handler that runs, or raises, at each point where the interpreter would let it."""
 
 import sys
+from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import pytest
 
-from spillq import RetryBuffer
+from spillq import BufferFull, RetryBuffer
 from spillq.testing import FakeClock
 from tests.durability.harness import LONG, fill, numbers, payload, recover
 from tests.support import assert_balanced, drain
@@ -48,30 +50,36 @@ class Workload:
         self.push(range(45, 48))
 
 
+def interrupt_at(point, work, handler):
+    """Run `handler` at that point of `work`. Return where that was, or None if the work ended first."""
+    seen, where = 0, None
+
+    def profile(frame, event, _):
+        nonlocal seen, where
+        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("spillq"):
+            seen += 1
+            if seen == point:
+                sys.setprofile(None)
+                where = f"{point}: {frame.f_code.co_qualname}, line {frame.f_lineno}"
+                handler()
+
+    sys.setprofile(profile)
+    try:
+        work()
+    except SystemExit:
+        pass
+    finally:
+        sys.setprofile(None)
+    return where
+
+
 def interrupt_everywhere(tmp_path, handler):
-    """Yield a workload for each point at which `handler(buffer)` was run, and what it raised."""
+    """Yield a workload for each point at which `handler(load)` was run."""
     for point in count(1, STRIDE):
         directory = tmp_path / str(point)
         load = Workload(directory)
-        seen = 0
-
-        def profile(frame, event, _, point=point, load=load):
-            nonlocal seen
-            if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("spillq"):
-                seen += 1
-                if seen == point:
-                    sys.setprofile(None)
-                    load.where = f"{point}: {frame.f_code.co_qualname}, line {frame.f_lineno}"
-                    handler(load)
-
-        sys.setprofile(profile)
-        try:
-            load.run()
-        except SystemExit:
-            pass
-        finally:
-            sys.setprofile(None)
-        if seen < point:
+        load.where = interrupt_at(point, load.run, partial(handler, load))
+        if not load.where:
             load.buffer.close()
             assert point > 500
             return
@@ -103,6 +111,43 @@ def test_the_buffer_goes_on_working_after_an_interrupt_is_caught(tmp_path):
             assert load.owed | set(range(100, 140)) <= {*found, *dead}, load.where
             stats = assert_balanced(buffer)
             assert (len(buffer), stats.memory_bytes, stats.dropped_entries) == (0, 0, 0), load.where
+
+
+@pytest.mark.parametrize("limit", [{"max_memory_bytes": 2000}, {"max_entries": 10}])
+def test_an_interrupted_eviction_counts_nothing_as_consumed(limit):
+    for point in count(1):
+        drops = []
+        with RetryBuffer.in_memory(on_drop=drops.append, **limit) as buffer:
+            buffer.push_many([bytes(100)] * 10)
+            if not (where := interrupt_at(point, partial(buffer.push_many, [bytes(104)] * 5), sys.exit)):
+                break
+            stats, kept = assert_balanced(buffer), drain(buffer)
+            assert stats.consumed == 0 and "corrupt" not in stats.dropped, where
+            assert kept.count(bytes(100)) + stats.dropped_entries == 10, where
+    assert point > 50
+
+
+@pytest.mark.parametrize("held", [0, 1, 2])
+@pytest.mark.parametrize("limit", [{"max_entries": 2}, {"max_memory_bytes": 2 * (96 + 8)}])
+def test_a_push_from_a_handler_meets_the_same_limits(limit, held):
+    def push(buffer, accepted, count):
+        for _ in range(count):
+            with suppress(BufferFull):
+                buffer.push(b"12345678")
+                accepted.append(b"12345678")
+
+    for point in count(1):
+        with RetryBuffer.in_memory(when_full="raise", clock=(clock := FakeClock()), **limit) as buffer:
+            push(buffer, accepted := [], held)
+            clock.advance(1)
+            where = interrupt_at(
+                point, partial(push, buffer, accepted, 1), partial(push, buffer, accepted, 6)
+            )
+            assert len(buffer) == len(accepted) <= 2, where
+            assert assert_balanced(buffer).dropped_entries == 0, where
+        if not where:
+            break
+    assert point > 10
 
 
 def push_from_handler(load):

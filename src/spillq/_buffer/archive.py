@@ -4,6 +4,7 @@ import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 from spillq._buffer.backlog import Held
@@ -59,11 +60,8 @@ class Archive:
         *,
         hurry: bool = False,
     ) -> list[Block]:
-        def encode_group(group: Sequence[Chunk]) -> Block:
-            own_epoch = epoch if group[0].epoch is None else group[0].epoch
-            return encode_block(key, group, own_epoch, effort, self.cipher_for(key_id))
-
-        groups = list(_group(chunks, block_cost))
+        encode_group = partial(self.encode_group, key, key_id, epoch=epoch, effort=effort)
+        groups = list(group_into_blocks(chunks, block_cost))
         if (
             hurry
             and len(groups) > 1
@@ -71,6 +69,12 @@ class Archive:
         ):
             return map_on_two_cores(encode_group, groups)
         return list(map(encode_group, groups))
+
+    def encode_group(
+        self, key: SegmentKey, key_id: str, group: Sequence[Chunk], epoch: float, effort: Effort
+    ) -> Block:
+        own_epoch = epoch if group[0].epoch is None else group[0].epoch
+        return encode_block(key, group, own_epoch, effort, self.cipher_for(key_id))
 
     def read(
         self, held: Held, start: int, end: int, most_cost: float, epoch: float, *, with_payloads: bool = True
@@ -110,7 +114,7 @@ class Archive:
             yield chunks
 
 
-def _group(chunks: Iterable[Chunk], block_cost: int) -> Iterator[Sequence[Chunk]]:
+def group_into_blocks(chunks: Iterable[Chunk], block_cost: int) -> Iterator[Sequence[Chunk]]:
     group: list[Chunk] = []
     cost = 0
     for chunk in chunks:

@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_right, insort
-from itertools import count
+from itertools import chain, count
 
 from spillq._buffer.blocks import Mark, Settled, unsettled_parts
 from spillq._buffer.chunk import Chunk, ChunkList, Position, Run
@@ -16,8 +16,8 @@ CACHE_BYTES = 8 << 20
 class Held:
     """A segment that this process holds.
 
-    Each of its `live` entries is in exactly one place: the memory tier, a lease, the cache, or only on
-    disk. Those only on disk are summed in `stored`, and lie within `unread` or `delayed`.
+    Each of its `live` entries is in exactly one place: the memory tier, a lease, a move, the cache, or
+    only on disk. Those only on disk are summed in `stored`, and lie within `unread` or `delayed`.
     """
 
     def __init__(self, segment: Segment, run: Run, oldest: float, newest: float) -> None:
@@ -101,6 +101,10 @@ class Backlog:
     def cached(self, held: Held) -> list[Chunk]:
         return self.cache.between(held.run, held.first, held.end)
 
+    def is_all_queued(self, held: Held) -> bool:
+        """Whether none of a segment's entries is in the memory tier, leased or moving."""
+        return held.live.entries == held.stored.entries + sum(map(len, self.cached(held)))
+
     def after(self, run: Run, seq: int) -> Held | None:
         """The first segment that ends after a position."""
         index = bisect_right(self.segments, (run, seq), key=_end_of)
@@ -129,10 +133,9 @@ class Backlog:
         return held
 
     def oldest_time(self) -> float | None:
-        times = [chunk.oldest for chunk in self.cache.chunks[:1]]
-        if self.stored:
-            times += [next(held.next_time for held in self.segments if held.stored)]
-        return min(times, default=None)
+        """Runs may overlap in time, so the first is not always the oldest."""
+        on_disk = (held.next_time for held in self.segments if held.stored.entries)
+        return min(chain(on_disk, (chunk.oldest for chunk in self.cache.chunks)), default=None)
 
     def mark(self, held: Held, start: int, end: int, mark: Mark, settled: Totals = NOTHING) -> None:
         live = held.live - settled  # first, so that no signal handler can run between the two changes
@@ -141,6 +144,10 @@ class Backlog:
         self.dirty[held] = None
         if held.live.entries <= 0:
             self.drained[held] = None
+
+    def unsettle(self, held: Held, chunk: Chunk) -> None:
+        self.mark(held, chunk.start, chunk.end, chunk.note, NOTHING - chunk.totals)
+        self.drained.pop(held, None)
 
     def shelve(self, held: Held, chunk: Chunk, now: float) -> None:
         """Count a chunk as only on disk."""

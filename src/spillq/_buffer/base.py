@@ -1,12 +1,14 @@
 """A buffer's operations as steps, with their arguments checked, for a thread or an event loop to run."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import Any, Generic, TypeVar
 
 from spillq._buffer import payload as payloads
 from spillq._buffer import pushing, settling, taking
-from spillq._buffer.arguments import Part, ids_of, lifetime, wait_of
+from spillq._buffer.arguments import Part, ids_of, lifetime, packed_note, reason_of, wait_of
 from spillq._buffer.browsing import Sighting
 from spillq._buffer.chunk import PACKED, Chunk, Meta
 from spillq._buffer.engine import Engine
@@ -19,13 +21,11 @@ from spillq._buffer.views import Undecodable, entries_of, payloads_of
 from spillq._errors import ConfigError, InvalidEntry
 from spillq._records import (
     Codec,
-    DropReason,
     Entry,
     EntryState,
     Losses,
     PushManyResult,
     Stats,
-    entry_id,
 )
 from spillq._settings import BufferSettings, Duration
 
@@ -65,7 +65,7 @@ class BufferBase(Generic[T]):
     def __len__(self) -> int:
         """The pending entries: queued, delayed or leased."""
         engine = self._engine
-        if engine.settings.max_age is not None or engine.postponed:
+        if engine.settings.max_age is not None or engine.postponed or engine.state.late_pushes:
             return engine.call(lambda state: state.pending)
         return self._window.locked(self._window.pending, engine.state)
 
@@ -83,7 +83,13 @@ class BufferBase(Generic[T]):
         return data, meta  # type: ignore[return-value]
 
     def _push_many(
-        self, values: Iterable[T], attrs: Mapping[str, str] | None, events: int, wait: Duration | None
+        self,
+        values: Iterable[T],
+        attrs: Mapping[str, str] | None,
+        events: int,
+        wait: Duration | None,
+        *,
+        or_in_memory: bool = False,
     ) -> Steps[PushManyResult]:
         if isinstance(values, str | bytes | bytearray | Mapping):
             raise InvalidEntry(f"push_many takes a list of payloads, not one {type(values).__name__}")
@@ -96,7 +102,7 @@ class BufferBase(Generic[T]):
             encoded = [payloads.encode(value, self._codec) for value in data]
             data = [item for item, _ in encoded]
             metas = [packed_meta if meta else raw_meta for _, meta in encoded]
-        return pushing.push_many(self._engine.state, data, metas, wait_of(wait))
+        return pushing.push_many(self._engine.state, data, metas, wait_of(wait), or_in_memory)
 
     def _lease(
         self, grant: Grant, request: taking.Request, expires_after: Duration | None, ids: Part
@@ -108,28 +114,40 @@ class BufferBase(Generic[T]):
             return taking.lease_ids(self._engine.state, grant, wanted, seconds)
         return taking.lease(self._engine.state, grant, request, seconds)
 
-    def _decode(self, chunks: list[Chunk], grant: Grant | None) -> tuple[list[Chunk], list[list[T]]]:
-        """Decode leased or popped chunks. What the codec rejects is counted as corrupt, and left out."""
+    def _begin_pop(self, grant: Grant, request: taking.Request) -> Steps[list[Chunk]]:
+        """A pop leases first, so that entries are gone only once they have been decoded."""
+        return taking.lease(self._engine.state, grant, request, math.inf)
+
+    def _end_pop(self, grant: Grant) -> None:
+        if grant.held.chunks:
+            self._engine.call(settling.release, grant, None)
+
+    def _decode(self, chunks: list[Chunk], grant: Grant) -> tuple[list[Chunk], list[list[T]]]:
+        """Decode leased chunks. What the codec rejects becomes a dead letter, and is left out."""
         kept, values = [], []
         for chunk in chunks:
             decoded = payloads_of(chunk, self._codec)
+            if decoded is chunk.payloads or Undecodable not in map(type, decoded):
+                kept.append(chunk)
+                values.append(decoded)
+                continue
             start = chunk.start
-            if decoded is not chunk.payloads:
-                for seq, value in enumerate(decoded, chunk.start):
-                    if type(value) is Undecodable:
-                        self._engine.call(_drop_undecodable, chunk.slice(seq, seq + 1), grant, value.error)
-                        if start < seq:
-                            kept.append(chunk.slice(start, seq))
-                            values.append(decoded[start - chunk.start : seq - chunk.start])
-                        start = seq + 1
-            if start < chunk.end:
-                kept.append(chunk if start == chunk.start else chunk.slice(start, chunk.end))
-                values.append(decoded if start == chunk.start else decoded[start - chunk.start :])
+            for refusal, alike in groupby(decoded, _refusal_of):
+                span = list(alike)
+                part, start = chunk.slice(start, start + len(span)), start + len(span)
+                if refusal:
+                    self._engine.call(settling.bury_undecodable, grant, part, *refusal)
+                else:
+                    kept.append(part)
+                    values.append(span)
         return kept, values
 
-    def _drop_popped(self, chunk: Chunk, index: int, error: Exception) -> None:
-        part = Chunk(chunk.run, chunk.base + index, [chunk.payloads[index]], [chunk.metas[index]], [0.0])
-        self._engine.call(_drop_undecodable, part, None, error)
+    def _bury_popped(self, chunk: Chunk, index: int, error: Exception) -> None:
+        def bury(state: State) -> None:
+            part = chunk.slice(chunk.base + index, chunk.base + index + 1)
+            settling.bury_popped(state, part, *_refusal(error))
+
+        self._engine.call(bury)
 
     def _entries_of(self, sightings: list[Sighting], wanted: EntryState | None) -> Iterator[Entry[T]]:
         now, epoch = self._monotonic(), self._engine.state.follow_wall_clock()
@@ -145,11 +163,10 @@ class BufferBase(Generic[T]):
         return kind(self._engine, grant, *self._decode(chunks, grant), self)
 
 
-def _drop_undecodable(state: State, part: Chunk, grant: Grant | None, error: Exception) -> None:
-    if DropReason.CORRUPT not in state.ledger.dropped:
-        state.warnings.append(f"the codec rejected a stored entry with {type(error).__name__}")
-    if grant:
-        settling.remove(state, grant, [entry_id(part.run.id, part.start)], DropReason.CORRUPT)
-    else:
-        state.ledger.consumed -= 1
-        state.count_out(state.live, part.totals, DropReason.CORRUPT, [part])
+def _refusal(error: Exception) -> tuple[str, bytes]:
+    """A dead letter's reason and problem. The reason reaches logs, and the message may quote the payload."""
+    return f"the codec rejected it with {type(error).__name__}", packed_note("problem", reason_of(error))
+
+
+def _refusal_of(value: object) -> tuple[str, bytes] | None:
+    return _refusal(value.error) if type(value) is Undecodable else None

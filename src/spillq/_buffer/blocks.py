@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Struct
 
-from spillq._buffer.chunk import NO_NOTE, Chunk, Meta, Note, Run, is_uniform
+from spillq._buffer.chunk import NO_NOTE, Chunk, Meta, Note, Origin, Run, is_uniform
 from spillq._ranges import RangeMap
 from spillq._records import NOTHING
 from spillq._storage.cipher import Cipher
@@ -30,11 +30,12 @@ class Settled(Enum):
 Mark = Note | Settled
 
 
-class _Index(Struct, array_like=True):
+class _Index(Struct, array_like=True, omit_defaults=True):
     epoch: float  # added to a time gives seconds since the epoch
     ranges: list[tuple[_Count, _Count]]
     times: list[float]
     metas: list[Meta | None]  # just one, if all entries have the same
+    origins: list[Origin] = []  # in a merged run, one for each range
 
 
 class _StoredMark(Struct, array_like=True, omit_defaults=True):
@@ -62,6 +63,8 @@ def encode_block(
     totals = NOTHING
     for chunk in chunks:
         continues = index.ranges and index.ranges[-1][1] == chunk.start
+        if chunk.origin and not (continues := continues and index.origins[-1] == chunk.origin):
+            index.origins.append(chunk.origin)
         index.ranges.append((index.ranges.pop()[0] if continues else chunk.start, chunk.end))
         index.times += chunk.times
         index.metas += chunk.metas
@@ -70,7 +73,8 @@ def encode_block(
     if is_uniform(index.metas):
         del index.metas[1:]
     keyed = sum(1 for meta in index.metas if meta and meta.key)
-    oldest, newest = math.floor((index.times[0] + epoch) * 1000), math.ceil((index.times[-1] + epoch) * 1000)
+    oldest = math.floor((min(chunk.times[0] for chunk in chunks) + epoch) * 1000)
+    newest = math.ceil((max(chunk.times[-1] for chunk in chunks) + epoch) * 1000)
     header = Summary(chunks[0].start, chunks[-1].end, totals, keyed, oldest, newest).pack()
     packed_index = _encoder.encode(index)
     frame = bytearray(PREFIX_BYTES) + _LENGTH.pack(len(packed_index)) + packed_index
@@ -97,7 +101,9 @@ def decode_block(
     metas = index.metas * count if len(index.metas) == 1 else index.metas
     if not count == len(payloads) == len(metas) == sum(end - start for start, end in index.ranges):
         raise DamagedValue("its columns differ in length")
-    chunks = []
+    if len(index.origins) not in (0, len(index.ranges)):
+        raise DamagedValue("its origins do not match its ranges")
+    chunks: list[Chunk] = []
     low, floor = 0, summary.first
     for start, end in index.ranges:
         if not floor <= start < end <= summary.end:
@@ -107,7 +113,7 @@ def decode_block(
             chunk = Chunk(run, start, payloads, metas, index.times)
         else:
             chunk = Chunk(run, start, payloads[low:high], metas[low:high], index.times[low:high])
-        chunk.epoch = index.epoch
+        chunk.epoch, chunk.origin = index.epoch, index.origins[len(chunks)] if index.origins else None
         chunks.append(chunk)
         low, floor = high, end
     if not chunks or not math.isfinite(index.epoch + index.times[0] + index.times[-1]):

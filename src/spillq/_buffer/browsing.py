@@ -8,8 +8,8 @@ from spillq._buffer.chunk import Chunk, Position, Run, position_of
 from spillq._buffer.grants import Grant
 from spillq._buffer.log import Log
 from spillq._buffer.orders import Steps, Task
-from spillq._buffer.state import State
-from spillq._buffer.taking import position_of_id
+from spillq._buffer.state import Pin, State
+from spillq._buffer.taking import look_up, pin
 
 START: Position = (Run(-1, ""), 0)
 
@@ -17,6 +17,12 @@ START: Position = (Run(-1, ""), 0)
 class Sighting(NamedTuple):
     chunk: Chunk
     grant: Grant | None
+
+
+def begin(state: State) -> Steps[tuple[Position, Pin]]:
+    """The position after the last pending entry. Positions hold for as long as the pin."""
+    pinned = yield from pin(state)
+    return (state.run, state.live.next_seq), pinned
 
 
 def page(
@@ -70,10 +76,10 @@ def page(
 
 def get(state: State, entry_id: str) -> Steps[list[Sighting]]:
     state.ensure_open()
-    position = position_of_id(state, entry_id)
-    if not position:
+    positions, _pin = yield from look_up(state, [entry_id])
+    if not positions:
         return []
-    run, seq = position
+    run, seq = position = positions[0]
     if isinstance(found := state.live.find(run, seq), Chunk):
         return [Sighting(found.slice(seq, seq + 1), None)]
     return (yield from page(state, state.live, position, (run, seq + 1), leased_only=found is None))[0]

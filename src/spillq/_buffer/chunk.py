@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from spillq._records import Totals
+from spillq._records import Totals, entry_id
 
 ENTRY_OVERHEAD = 96  # a bytes object's header, a time stamp and three list slots
 LABEL_OVERHEAD = 160  # more for an entry with a key, attrs or an event count
@@ -21,6 +21,13 @@ class Run(NamedTuple):
 
 
 Position = tuple[Run, int]
+
+
+class Origin(NamedTuple):
+    """Whose ids the entries of a merged run keep: entry `seq` has the number `seq + shift` of `run`."""
+
+    run: str
+    shift: int
 
 
 class Meta(Struct, frozen=True, gc=False, array_like=True, omit_defaults=True):
@@ -51,6 +58,10 @@ class Note(Struct, frozen=True, gc=False):
 
 
 NO_NOTE = Note()
+
+
+def entry_cost(data: bytes, meta: Meta | None) -> int:
+    return len(data) + ENTRY_OVERHEAD + (meta.cost if meta else 0)
 
 
 def cost_of(totals: Totals) -> int:
@@ -92,6 +103,7 @@ class Chunk:
         "events",
         "metas",
         "note",
+        "origin",
         "payloads",
         "run",
         "size",
@@ -111,6 +123,7 @@ class Chunk:
         self.times = times
         self.events, self.size, self.cost = weigh(payloads, metas)
         self.note = NO_NOTE
+        self.origin: Origin | None = None
         self.epoch: float | None = None  # added to a time gives the wall clock; None for this process's
         self.skew = 0.0  # added to a time gives this process's monotonic clock
         self.cursor = 0  # the next column index that a quick pop takes
@@ -130,10 +143,20 @@ class Chunk:
     def oldest(self) -> float:
         return self.times[self.start - self.base] + self.skew
 
+    @property
+    def id_range(self) -> tuple[str, range]:
+        """The run and the numbers in its entries' ids."""
+        run, shift = self.origin or (self.run.id, 0)
+        return run, range(self.start + shift, self.end + shift)
+
+    def ids(self) -> Iterator[str]:
+        run, numbers = self.id_range
+        return (entry_id(run, number) for number in numbers)
+
     def slice(self, start: int, end: int) -> "Chunk":
         low, high = start - self.base, end - self.base
         part = Chunk(self.run, start, self.payloads[low:high], self.metas[low:high], self.times[low:high])
-        part.note, part.epoch, part.skew = self.note, self.epoch, self.skew
+        part.note, part.epoch, part.skew, part.origin = self.note, self.epoch, self.skew, self.origin
         return part
 
     def head(self, end: int) -> "Chunk":
@@ -146,7 +169,7 @@ class Chunk:
         twin.run, twin.base, twin.start, twin.end = self.run, self.base, self.start, self.end
         twin.payloads, twin.metas, twin.times = self.payloads, self.metas, self.times
         twin.events, twin.size, twin.cost = self.events, self.size, self.cost
-        twin.note, twin.epoch, twin.skew = self.note, self.epoch, self.skew
+        twin.note, twin.epoch, twin.skew, twin.origin = self.note, self.epoch, self.skew, self.origin
         return twin
 
     def without_payloads(self) -> "Chunk":
@@ -166,8 +189,7 @@ class Chunk:
             return self.end
         seq = self.start
         while cost > 0:
-            meta = self.metas[seq - self.base]
-            cost -= len(self.payloads[seq - self.base]) + ENTRY_OVERHEAD + (meta.cost if meta else 0)
+            cost -= entry_cost(self.payloads[seq - self.base], self.metas[seq - self.base])
             seq += 1
         return seq
 

@@ -2,7 +2,8 @@
 
 import math
 
-from spillq._buffer.orders import Steps, Task
+from spillq._buffer import moves
+from spillq._buffer.orders import Purpose, Steps, Task
 from spillq._buffer.state import State
 from spillq._errors import StoreError
 from spillq._records import DropReason, Losses
@@ -10,29 +11,40 @@ from spillq._records import DropReason, Losses
 
 def sync(state: State) -> Steps[None]:
     state.ensure_open()
-    if state.stored and (error := (yield from state.orders.finish(Task.FLUSH, insist=True)).error):
-        raise error
+    yield from _let_late_pushes_in(state)
+    if state.stored:
+        job = yield from state.orders.finish(Task.FLUSH, Purpose.COPY, insist=True)
+        if error := job.error or state.lack_of_copies():
+            raise error
 
 
 def flush(state: State) -> Steps[Losses]:
     state.ensure_open()
+    yield from _let_late_pushes_in(state)
     if state.stored:
         began = state.now
-        error = yield from _empty_memory(state, may_drop=state.may_drop)
+        error = yield from empty_memory(state, dropping=state.may_drop)
         # What was written but could not be synced is neither durable nor lost.
         unsynced = min(state.live.unsynced_since, state.dead.unsynced_since) <= began
-        if error and (unsynced or not state.may_drop):
+        if not state.may_drop and (error := error or state.lack_of_copies()):
+            raise error
+        if error and unsynced:
             raise error
     return state.ledger.take_unreported()
 
 
-def _empty_memory(state: State, *, may_drop: bool) -> Steps[StoreError | None]:
-    ends = [(log, log.next_seq) for log in (state.live, state.dead)]
-    error = (yield from state.orders.finish(Task.FLUSH, insist=True)).error
+def _let_late_pushes_in(state: State) -> Steps[None]:
+    while state.late_pushes:
+        yield None
+
+
+def empty_memory(state: State, *, dropping: bool) -> Steps[StoreError | None]:
+    ends = [(log, log.next_seq) for log in (state.dead, state.live)]  # a dead letter may go back to memory
+    error = (yield from state.orders.finish(Task.FLUSH, Purpose.FLUSH, insist=True)).error
     for log, end in ends:
-        state.spill(log, end)
-        if may_drop:
-            state.evict_from_memory(log, end, DropReason.SPILL_FAILED)
+        state.spill(log, end, dropping=dropping)
+        if dropping:
+            moves.drop_unwritten(state, log, end)
     if state.shared and not error:
         yield from state.orders.finish(Task.COMMIT)  # hands over what has just left memory
     return error
@@ -44,11 +56,12 @@ def _return_leases(state: State) -> None:
 
 
 def close(state: State) -> Steps[Losses]:
+    yield from _let_late_pushes_in(state)
     state.closing = state.changed = True
     if state.stored:
         if not state.closed:
             _return_leases(state)
-            yield from _empty_memory(state, may_drop=True)
+            yield from empty_memory(state, dropping=True)
             yield from state.orders.finish(Task.CLOSE, insist=True)
     else:
         state.may_drop = False  # so that what the leases return is counted as closed, not as over the limit
@@ -65,6 +78,15 @@ def prepare_for_exit(state: State) -> Steps[None]:
     if state.closing:
         yield from close(state)
     elif state.stored:
-        state.write_through = True
-        yield from _empty_memory(state, may_drop=True)
+        state.begin_exit()
+        yield from _let_late_pushes_in(state)
+        if (yield from empty_memory(state, dropping=True)) or state.lack_of_copies():
+            _give_up_leases_without_copies(state)
         state.ledger.warn_at = -math.inf
+
+
+def _give_up_leases_without_copies(state: State) -> None:
+    """They end with the process, and must not do so uncounted."""
+    for grant, chunk in list(state.leases.chunks()):
+        if not state.live.copy_of(chunk):
+            state.retire_leased(grant, chunk, DropReason.SPILL_FAILED)

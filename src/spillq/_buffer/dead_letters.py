@@ -10,7 +10,7 @@ from spillq._buffer.death import unpack_death
 from spillq._buffer.engine import Engine
 from spillq._buffer.orders import Steps
 from spillq._buffer.state import State
-from spillq._buffer.views import Undecodable, entries_of, payloads_of
+from spillq._buffer.views import entries_of, readable_payloads_of
 from spillq._records import Codec, DeadLetter
 
 T = TypeVar("T")
@@ -36,19 +36,23 @@ class DeadLetters(Generic[T]):
         for chunks in self._pages():
             epoch = self._engine.state.follow_wall_clock()
             for chunk in chunks:
-                for entry in entries_of(chunk, payloads_of(chunk, self._codec), epoch, "dead"):
-                    if not isinstance(entry.payload, Undecodable):
-                        yield cast(DeadLetter[T], entry)
+                letters = entries_of(chunk, readable_payloads_of(chunk, self._codec), epoch, "dead")
+                yield from cast(Iterator[DeadLetter[T]], letters)
 
     def requeue(self, entries: Part = None) -> int:
-        """Queue all or the given dead letters as the newest entries, with new ids and no attempts."""
+        """Queue all or the given dead letters as the newest entries, with new ids and no attempts.
+
+        Returns how many were moved, durably. Where there is no room, the rest stay dead letters.
+        """
         return self._apply(reviving.requeue, entries)
 
     def purge(self, entries: Part = None) -> int:
         """Delete all or the given dead letters. They count as dropped, for the reason `purged`."""
         return self._apply(reviving.purge, entries)
 
-    def _apply(self, operation: Callable[[State, Sequence[Position]], Steps[int]], entries: Part) -> int:
+    def _apply(
+        self, operation: Callable[[State, Sequence[Position]], Steps[reviving.Progress]], entries: Part
+    ) -> int:
         wanted = None if (ids := ids_of(entries)) is None else set(ids)
         count = 0
         for chunks in self._pages():
@@ -59,7 +63,10 @@ class DeadLetters(Generic[T]):
                 if wanted is None or (meta and unpack_death(meta.death).id in wanted)
             ]
             for low in range(0, len(positions), 500):  # short turns, so that pushes get theirs
-                count += self._engine.run(operation(self._engine.state, positions[low : low + 500]))
+                progress = self._engine.run(operation(self._engine.state, positions[low : low + 500]))
+                count += progress.done
+                if progress.stopped:
+                    return count
         return count
 
     def _pages(self) -> Iterator[list[Chunk]]:

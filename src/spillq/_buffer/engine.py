@@ -9,10 +9,12 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from msgspec import Struct
 
-from spillq._buffer import closing, lifecycle, sigterm
+from spillq._buffer import closing, lifecycle, room, sigterm
 from spillq._buffer.callbacks import Callbacks, logger
+from spillq._buffer.chunk import Meta, entry_cost
 from spillq._buffer.mending import mend
-from spillq._buffer.orders import Steps, Task
+from spillq._buffer.orders import Purpose, Steps, Task
+from spillq._buffer.report import Report
 from spillq._buffer.state import State
 from spillq._buffer.window import Window
 from spillq._buffer.worker import Worker
@@ -29,6 +31,7 @@ Ts = TypeVarTuple("Ts")
 Wake = Callable[[], object]
 
 _WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at whether the store hangs
+_ENDED = object()
 
 
 class Done(Struct, Generic[T]):
@@ -47,6 +50,7 @@ class Engine:
         cipher: Cipher | None,
         clock: Clock,
         on_drop: Callable[[Drop], object] | None,
+        last_report: Report | None,
     ) -> None:
         self.settings = settings
         self.store = store
@@ -55,6 +59,8 @@ class Engine:
         self._cipher = cipher
         self._on_drop = on_drop
         self._begin_run()
+        if last_report:
+            self.state.budget.inherit(last_report.stats.disk_limit_bytes, last_report.disk_ceiling)
         if self._worker:
             self._recover(self._worker)
             self._callbacks.run()  # before the worker can, so that it is said by the time the buffer is open
@@ -89,7 +95,8 @@ class Engine:
     def _begin_run(self) -> None:
         self.state = State(self.settings, self.clock, os.urandom(10).hex(), stored=self.store is not None)
         self.state.wants_losses = self._on_drop is not None
-        self.state.write_through |= self.state.stored and lifecycle.is_exiting()
+        if lifecycle.is_exiting():
+            self.state.begin_exit()
         self.window.reset(self.state)
         self.postponed: deque[Callable[[State], object]] = deque()
         self._torn = False  # a turn was cut short
@@ -98,7 +105,9 @@ class Engine:
         self._stepping = real_lock()
         self._stepping_thread: int | None = None
         self._wake_worker = Signal(real_lock())
+        self._wake_standby = Signal(real_lock())
         self._thread: Thread | None = None
+        self._standby_thread: Thread | None = None
         self._worker = None
         if self.store:
             self._worker = Worker(
@@ -107,30 +116,53 @@ class Engine:
 
     def after_fork(self) -> None:
         """In the child: start empty. The thread and the run are begun by the first use."""
-        closed = self.state.closing
+        closed, budget = self.state.closing, self.state.budget
         self._begin_run()
+        if budget.ceiling:
+            self.state.budget.inherit(budget.limit, budget.ceiling)
         self.state.closing = self.state.closed = closed
 
     def at_exit(self) -> None:
         state = self.state
-        if self._thread or state.live.memory.tail.payloads or state.live.next_seq or self.postponed:
+        if (
+            self._thread
+            or state.live.memory.tail.payloads
+            or state.live.next_seq
+            or self.postponed
+            or state.late_pushes
+        ):
             self.run(closing.prepare_for_exit(state))
             self._callbacks.finish()
         else:  # a forked child that has not used the buffer, though a later exit hook may
-            state.write_through = state.stored
+            state.begin_exit()
 
     def is_interrupting(self) -> bool:
         stepping = self._stepping_thread is not None and self._stepping_thread == thread_id()
         return stepping or bool(self.window.lock._is_owned())
 
     def sync_soon(self) -> None:
-        self.postpone(lambda state: state.stored and state.orders.ask(Task.FLUSH))
+        self.postpone(lambda state: state.stored and state.orders.ask(Task.FLUSH, Purpose.COPY))
 
     def postpone(self, change: Callable[[State], object]) -> None:
         """Make a change at the start of the next turn. This takes no lock."""
         self.postponed.append(change)
         self.window.room = -1
         self._wake_worker()
+
+    def check_late_push(self, data: bytes, meta: Meta | None) -> None:
+        """Raise now for an interrupting push that its turn might refuse, since nobody would hear it then."""
+        state, cost = self.state, entry_cost(data, meta)
+        state.ensure_open()
+        room.check_size(state, len(data), cost)
+        # The interrupted call may be about to add an entry of its own.
+        ahead = self.window.pending(state) - state.pending + len(state.late_pushes) + 1
+        left = room.room_of(state, room.terms_of(state))
+        if not state.may_drop and (full := room.limit_in_the_way(state, left, ahead + 1, (ahead + 1) * cost)):
+            raise room.refuse(state, full)
+
+    def postpone_push(self, steps: Steps[None]) -> None:
+        self.state.late_pushes.append(steps)
+        self.postpone(lambda state: None)  # shuts the window, and brings on a turn
 
     def call(self, action: Callable[[State, *Ts], T], *arguments: *Ts) -> T:
         """Run an operation that never waits: `action(state, *arguments)`."""
@@ -180,7 +212,7 @@ class Engine:
         try:
             until = next(steps)
         except StopIteration as stop:
-            if quick_next and not self._waiters:
+            if quick_next and not self._waiters and not self.postponed:
                 self.window.open(self.state)
             return Done(stop.value)
         except BaseException as error:
@@ -212,6 +244,8 @@ class Engine:
         if self.window.is_open:
             self.window.close(state)
         state.tick(self.clock.monotonic())
+        while state.late_pushes and next(state.late_pushes[0], _ENDED) is _ENDED:
+            state.late_pushes.popleft()
         while self.postponed:
             self.postponed.popleft()(state)
         self._torn = False
@@ -226,6 +260,7 @@ class Engine:
             if worker.look_at == math.inf:
                 worker.look_at = state.now + state.write_delay
                 state.orders.kick = True
+                self._wake_standby()
             if state.orders.kick or (not state.orders.error and state.should_write_ahead()):
                 if not self._thread:
                     self._start_worker()
@@ -243,6 +278,19 @@ class Engine:
     def _start_worker(self) -> None:
         lifecycle.watch_for_exit()
         self._thread = Thread.start(f"spillq-{self.settings.name}", self._work)
+        if self._thread and self._worker and self._worker.standby:
+            self._standby_thread = Thread.start(f"spillq-standby-{self.settings.name}", self._stand_by)
+
+    def _stand_by(self) -> None:
+        worker, state, wake = self._worker, self.state, self._wake_standby
+        assert worker and worker.standby
+        wake.wait(-1)
+        while not worker.stopped and self.state is state:
+            # In real time, whatever the buffer's clock. Pushes wake it only once for each look of the worker.
+            idle, seconds = worker.look_at == math.inf, worker.standby.step()
+            if state.orders.kick:
+                self._wake_worker()
+            wake.wait(-1 if idle and seconds == math.inf else min(seconds, state.write_delay))
 
     def _work(self) -> None:
         worker, state = self._worker, self.state
@@ -255,6 +303,7 @@ class Engine:
                 self.run(closing.close(state))
             elif not state.orders.kick and not worker.stopped:
                 self._wake_worker.wait(self.clock.timeout(until, self._wake_worker))
+        self._wake_standby()
         if self.state is state:  # a green thread lives on in a forked child, where the buffer is not its own
             self._unregister()
 
@@ -282,8 +331,10 @@ class Engine:
     def join(self) -> None:
         """After closing, let the threads end and the last callbacks run."""
         stopped = not self._worker or self._worker.stopped
-        if self._thread and stopped:
-            self._thread.join(self.settings.store_timeout)
+        for thread in (self._thread, self._standby_thread):
+            if thread and stopped:
+                self._wake_standby()
+                thread.join(self.settings.store_timeout)
         self._callbacks.finish()
         if stopped or not self._thread:
             self._unregister()

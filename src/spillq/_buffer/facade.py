@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, Self, TypeVar, Unpack
 
-from spillq._buffer import browsing, closing, pushing, taking
+from spillq._buffer import browsing, closing, pushing, settling, taking
 from spillq._buffer.arguments import Part, request_of, wait_of
 from spillq._buffer.base import BufferBase
-from spillq._buffer.chunk import ENTRY_OVERHEAD, Meta
+from spillq._buffer.chunk import ENTRY_OVERHEAD, Meta, entry_cost
 from spillq._buffer.dead_letters import DeadLetters
 from spillq._buffer.grants import Grant
 from spillq._buffer.keys import handle_of
 from spillq._buffer.lease import Lease
 from spillq._buffer.opening import open_engine
-from spillq._buffer.orders import Task
 from spillq._buffer.payload import decode
 from spillq._clock import Clock
 from spillq._config import ConfigSource, arguments_from
@@ -96,32 +95,36 @@ class RetryBuffer(BufferBase[T]):
         """Add an entry. It is durable within `sync_interval`, and on return if that is 0.
 
         If a pending entry carries `key`, nothing is stored. `wait` is how long to wait for room when
-        `when_full` forbids dropping. Raises InvalidEntry, EntryTooLarge, BufferFull or BufferClosed.
+        `when_full` forbids dropping. Raises InvalidEntry, EntryTooLarge, BufferFull or BufferClosed, and
+        StoreError if `sync_interval` is 0 and the entry cannot be made durable.
         """
         data: Any
-        if type(payload) is self._raw and key is None and attrs is None and events == 1:
-            data, meta = payload, None
+        if type(payload) is self._raw and key is None and attrs is None and events == 1 and wait is None:
+            data, meta, handle = payload, None, None
             cost = len(data) + ENTRY_OVERHEAD
         else:
             data, meta = self._encode(payload, key, attrs, events)
-            cost = len(data) + ENTRY_OVERHEAD + (meta.cost if meta else 0)
-            if meta and meta.key:
-                window, handle = self._window, handle_of(meta.key)
-                number = window.locked(window.push_keyed, data, meta, cost, handle, self._monotonic())
-                if number is None:
-                    return self._push_in_turn(pushing.push, data, meta, wait)
-                return PushResult(window.run_id, number)
+            cost, handle = entry_cost(data, meta), handle_of(meta.key) if meta and meta.key else None
+            if wait is not None:
+                wait = wait_of(wait)
         window = self._window
         now = self._monotonic()
         lock = window.lock
         try:
             # No call comes between the lock and the append, so no signal handler can run halfway through.
-            if (lock.acquire(False) or window.wait_for_lock()) and cost <= window.room and now < window.until:
+            if (
+                (lock.acquire(False) or window.wait_for_lock())
+                and cost <= window.room
+                and now < window.until
+                and (handle is None or (window.keys and handle not in window.keys.positions))
+            ):
                 window.room -= cost
                 seq = window.next_seq
                 window.next_seq = seq + 1
                 window.metas += (meta,)
                 window.payloads.append(data)
+                if handle is not None and window.keys:
+                    window.keys.add(handle, (window.run, seq))
                 return PushResult(window.run_id, seq)
         finally:
             try:  # noqa: SIM105 - contextlib.suppress would cost as much as the push
@@ -134,10 +137,13 @@ class RetryBuffer(BufferBase[T]):
         self, operation: Callable[..., Any], data: bytes, meta: Meta | None, wait: Duration | None
     ) -> PushResult:
         engine = self._engine
+        seconds = wait_of(wait)
         if engine.is_interrupting():
-            engine.postpone(lambda state: pushing.push_postponed(state, data, meta))
+            if operation is pushing.push:
+                engine.check_late_push(data, meta)
+            engine.postpone_push(pushing.offer_unattended(engine.state, data, meta))
             return PushResult("", 0)
-        result: PushResult = engine.run(operation(engine.state, data, meta, wait_of(wait)), quick_next=True)
+        result: PushResult = engine.run(operation(engine.state, data, meta, seconds), quick_next=True)
         return result
 
     def offer(
@@ -148,7 +154,10 @@ class RetryBuffer(BufferBase[T]):
         events: int = 1,
         wait: Duration | None = None,
     ) -> PushResult:
-        """Push, for callers that cannot keep a refused entry: it is counted as dropped, and has no id."""
+        """Push, for callers that cannot keep a refused entry: it is counted as dropped, and has no id.
+
+        An entry that cannot be written through stays in memory.
+        """
         data, meta = self._encode(payload, key, attrs, events)
         return self._push_in_turn(pushing.offer, data, meta, wait)
 
@@ -190,7 +199,7 @@ class RetryBuffer(BufferBase[T]):
         try:
             value: T = decode(chunk.payloads[index], meta, self._codec)
         except Exception as error:
-            self._drop_popped(chunk, index, error)
+            self._bury_popped(chunk, index, error)
             values = self.pop_many(1, order)
             return values[0] if values else None
         return value
@@ -199,8 +208,18 @@ class RetryBuffer(BufferBase[T]):
         """Remove and return up to `count` payloads."""
         engine, request = self._engine, request_of(count, None, order)
         values: list[list[T]] = []
-        while not values and (chunks := engine.run(taking.pop(engine.state, request), quick_next=count == 1)):
-            _, values = self._decode(chunks, None)
+        while not values:
+            grant = Grant()
+            try:
+                if not (chunks := engine.run(self._begin_pop(grant, request), quick_next=count == 1)):
+                    break
+                _, values = self._decode(chunks, grant)
+                if not engine.run(
+                    settling.finish_pop(engine.state, grant, waiting=True), quick_next=count == 1
+                ):
+                    values = []  # the buffer was closed meanwhile, and has kept them
+            finally:
+                self._end_pop(grant)
         return list(chain.from_iterable(values))
 
     def lease(
@@ -236,7 +255,7 @@ class RetryBuffer(BufferBase[T]):
 
     def _pending_entries(self, wanted: EntryState | None) -> Iterator[Entry[T]]:
         engine, state = self._engine, self._engine.state
-        position, end = browsing.START, engine.call(lambda state: (state.run, state.live.next_seq))
+        position, (end, _pin) = browsing.START, engine.run(browsing.begin(state))
         while position < end:
             page = browsing.page(state, state.live, position, end, leased_only=wanted == "leased")
             sightings, position = engine.run(page)
@@ -262,7 +281,7 @@ class RetryBuffer(BufferBase[T]):
         """Move the memory tier to disk. On return, every entry is durable or among the returned losses."""
         engine = self._engine
         if engine.is_interrupting():
-            engine.postpone(lambda state: state.orders.ask(Task.FLUSH))
+            engine.sync_soon()
             return NO_LOSSES
         return engine.run(closing.flush(engine.state))
 

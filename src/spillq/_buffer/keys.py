@@ -1,10 +1,10 @@
 """The idempotency keys of the newest pending entries."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from hashlib import blake2b
 
-from spillq._buffer.chunk import Chunk, Position
+from spillq._buffer.chunk import Chunk, Position, Run
 
 _LONGEST_KEPT = 40  # longer keys are kept as digests, so that the index's size has a bound
 
@@ -35,6 +35,10 @@ class KeyIndex:
     def forget_oldest_while(self, is_gone: Callable[[Position], bool]) -> None:
         while self.positions and is_gone(next(iter(self.positions.values()))):
             self.positions.popitem(last=False)
+
+    def forget_runs(self, runs: Container[Run]) -> None:
+        for handle in [handle for handle, (run, _) in self.positions.items() if run in runs]:
+            del self.positions[handle]
 
     def free(self, chunk: Chunk) -> None:
         for seq, key in chunk.keyed():

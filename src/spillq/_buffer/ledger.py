@@ -22,6 +22,7 @@ class Ledger:
     def __init__(self, now: float) -> None:
         self.pushed = self.recovered = self.consumed = self.handed_over = 0
         self.duplicates = self.refused = self.failed_attempts = 0
+        self.undecided = 0  # of the pushed, those that are taken back if their write fails
         self.disk_written_bytes = self.pushed_cost = 0
         self.dropped = ByReason()
         self.dropped_entries = 0
@@ -65,6 +66,10 @@ class Ledger:
             return NO_LOSSES
         taken, self.unreported = self.unreported, ByReason()
         return _losses(taken)
+
+    def report_again(self, losses: Losses) -> None:
+        for reason, totals in losses.by_reason.items():
+            self.unreported[reason] += totals
 
     def take_dropped(self) -> Losses:
         taken, self._untaken = self._untaken, ByReason()

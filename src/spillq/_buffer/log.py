@@ -2,13 +2,16 @@
 
 Every unsettled entry of this run below `written` has been stored, and every one from `resident` up is in
 memory or leased; resident <= written. Writing moves the first frontier and spilling the second, so the
-disk tier is always the older one.
+disk tier is always the older one. An entry between the two may lack its copy: that was evicted or lost, or
+the entry was too large to write.
 """
 
 import heapq
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import chain
 
 from spillq._buffer.backlog import Backlog, Held
 from spillq._buffer.blocks import Mark, Settled
@@ -26,9 +29,22 @@ class Way(Enum):
     DEAD = auto()
     REQUEUED = auto()
     HANDED_OVER = auto()
+    MERGED = auto()  # into another run, which is recovered in the same turn
+    MOVED_BACK = auto()  # a move was undone
+    TAKEN_BACK = auto()  # its push raised
 
 
 Exit = Way | DropReason
+
+
+@dataclass(eq=False, slots=True)
+class Move:
+    """Entries that have left `source` for the other log, from entry `first`, and are still in `held`."""
+
+    source: "Log"
+    held: Held
+    part: Chunk
+    first: int
 
 
 class Log:
@@ -40,9 +56,10 @@ class Log:
         self.written = self.resident = 0
         self.unwritten_cost = 0
         self.unsynced_since = math.inf  # when the oldest entry was pushed that is written but not durable
-        self.has_lost_copies = False
+        self.may_lack_copies = False
+        self.journaled: RangeMap[int] = RangeMap()  # the journal's blocks, each to its first entry
         self.growing: Held | None = None
-        self._writing_from = self._writing_to = 0
+        self._writing_from = self.writing_to = 0
         self._marked_while_writing: list[tuple[int, int, Mark, Totals, int]] = []
         self._lost: dict[Run, RangeMap[Exit]] = {}  # segments lost to anything but the disk limit
 
@@ -56,6 +73,10 @@ class Log:
 
     def is_written(self, chunk: Chunk) -> bool:
         return chunk.start < self.written or chunk.run is not self.run
+
+    def copy_of(self, chunk: Chunk) -> Held | None:
+        """The segment that has a chunk's entries."""
+        return self.disk.find(chunk.run, chunk.start) if self.is_written(chunk) else None
 
     def front(self, *, memory_first: bool) -> Chunk | Held | None:
         """The next chunk to offer, or the segment that has to be read to get it."""
@@ -94,7 +115,7 @@ class Log:
         elif held := self.disk.find(chunk.run, chunk.start):
             self.disk.put_back(held, chunk, now)
         else:
-            return self._how_lost(chunk)
+            return self.how_lost(chunk)
         return None
 
     def settle(self, chunk: Chunk) -> None:
@@ -110,7 +131,7 @@ class Log:
         written = self.is_written(chunk)
         if written and (held := self.disk.find(chunk.run, chunk.start)):
             self.disk.mark(held, chunk.start, chunk.end, mark, settled)
-        elif chunk.run is self.run and self._writing_from <= chunk.start < self._writing_to:
+        elif chunk.run is self.run and self._writing_from <= chunk.start < self.writing_to:
             cost = chunk.cost if settled and not written else 0
             self._marked_while_writing.append((chunk.start, chunk.end, mark, settled, cost))
 
@@ -124,19 +145,18 @@ class Log:
             cost -= chunk.cost
         return end
 
-    def spill(self, end: int, now: float) -> list[tuple[Chunk, Exit]]:
-        """Free the written entries before `end`. Return those whose copy has been lost since."""
+    def spill(self, end: int, now: float) -> Chunk | None:
+        """Free the written entries before `end`. Stop at any that have no copy, and return those."""
         end = min(end, self.written)
-        lost = []
         while (chunk := self.memory.oldest()) and chunk.start < end:
             part = chunk if chunk.end <= end else chunk.head(end)
+            if not (held := self.disk.find(part.run, part.start)):
+                self.resident = max(self.resident, part.start)
+                return part
             self.memory.remove(part)
-            if held := self.disk.find(part.run, part.start):
-                self.disk.shelve(held, part, now)
-            else:
-                lost.append((part, self._how_lost(part)))
+            self.disk.shelve(held, part, now)
         self.resident = max(self.resident, end)
-        return lost
+        return None
 
     def unwritten(self, leased: Iterable[Chunk]) -> Iterator[Chunk]:
         """The entries that have no copy on disk, in order."""
@@ -147,27 +167,42 @@ class Log:
     def begin_write(self, leased: Iterable[Chunk], most_cost: int) -> list[Chunk]:
         """Copy out the next entries to write. `end_write` must follow."""
         planned: list[Chunk] = []
-        self._writing_from = self._writing_to = self.written
+        self._writing_from = self.writing_to = self.written
         for chunk in self.unwritten(leased):
             # An interrupt can leave a chunk both queued and leased; it is written once.
-            if (start := max(chunk.start, self._writing_to)) < chunk.end:
-                if planned and chunk.cost > most_cost:
+            if (start := max(chunk.start, self.writing_to)) < chunk.end:
+                if planned and chunk.cost > most_cost and not self._would_cut_journal(chunk):
                     break
                 most_cost -= chunk.cost
                 planned.append(chunk.slice(start, chunk.end))
-                self._writing_to = chunk.end
+                self.writing_to = chunk.end
         if not planned:
             self.written, self.unwritten_cost = self.next_seq, 0
         return planned
 
-    def begin_recopy(self, leased: Iterable[Chunk], most_cost: int) -> list[Chunk]:
-        """As `begin_write`, for the newest entries in memory whose copies have been lost."""
+    def _would_cut_journal(self, following: Chunk) -> bool:
+        """After a kill, a block of the journal is taken whole or not at all."""
+        first = self.journaled.get(following.start)
+        return first is not None and first < self.writing_to
+
+    def pass_over(self, chunk: Chunk) -> None:
+        """Leave the first unwritten chunk without a copy, so that those behind it can be written."""
+        self.written, self.growing, self.may_lack_copies = chunk.end, None, True
+        self.unwritten_cost -= chunk.cost
+
+    def without_copies(self, leased: Iterable[Chunk]) -> Iterator[Chunk]:
+        """The written entries in memory or leased that no segment has."""
+        chunks = chain(self.memory.from_seq(0), leased)
+        return (it for it in chunks if self.is_written(it) and not self.disk.find(it.run, it.start))
+
+    def begin_recopy(self, leased: Iterable[Chunk], most_cost: int, below: int) -> list[Chunk]:
+        """As `begin_write`, for the newest entries before `below` that are in memory and lack a copy."""
         held_here = (chunk for chunk in leased if chunk.run is self.run and chunk.start >= self.resident)
         planned: list[Chunk] = []
         following = None
-        for chunk in sorted([*self.memory.from_seq(0), *held_here], key=position_of, reverse=True):
-            held = self.disk.after(self.run, chunk.start)
-            if chunk.start < self.written and not (held and held.first <= chunk.start):
+        for chunk in sorted(self.without_copies(held_here), key=position_of, reverse=True):
+            if chunk.start < below:
+                held = self.disk.after(self.run, chunk.start)
                 most_cost -= chunk.cost
                 if planned and (most_cost < 0 or held is not following):  # segments never overlap
                     break
@@ -175,13 +210,12 @@ class Log:
                 planned.append(chunk.slice(chunk.start, chunk.end))
         planned.reverse()
         if planned:
-            self._writing_from, self._writing_to = planned[0].start, planned[-1].end
-        self.has_lost_copies = bool(planned)
+            self._writing_from, self.writing_to = planned[0].start, planned[-1].end
         return planned
 
     def end_write(self, planned: list[Chunk], segment: Segment | None) -> None:
         """Record where the planned entries were stored, or with None that they were not."""
-        marked, self._marked_while_writing, self._writing_to = self._marked_while_writing, [], 0
+        marked, self._marked_while_writing, self.writing_to = self._marked_while_writing, [], 0
         if not segment:
             return
         oldest, newest = planned[0].oldest, planned[-1].times[-1]
@@ -212,7 +246,7 @@ class Log:
 
     def note_loss(self, held: Held, how: Exit) -> None:
         """Remember how a segment was lost, for those of its entries that are in memory or leased."""
-        self.has_lost_copies |= held.run is self.run and held.end > self.resident
+        self.may_lack_copies |= held.run is self.run and held.end > self.resident
         if how is not DropReason.DISK_FULL and held.live.entries > held.stored.entries:
             self._lost.setdefault(held.run, RangeMap()).set(held.first, held.end, how)
 
@@ -226,6 +260,9 @@ class Log:
         if self.run in self._lost:
             self._lost[self.run].clear(self.written, self.next_seq)
 
-    def _how_lost(self, chunk: Chunk) -> Exit:
+    def forget_run(self, run: Run) -> None:
+        self._lost.pop(run, None)
+
+    def how_lost(self, chunk: Chunk) -> Exit:
         lost = self._lost.get(chunk.run)
         return (lost and lost.get(chunk.start)) or DropReason.DISK_FULL

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from itertools import takewhile
 
 from spillq._buffer.chunk import Chunk, ChunkList, Run, position_of, weigh
 
@@ -88,6 +89,11 @@ class MemoryTier:
         if not self.delayed.chunks:
             return ready
         return heapq.merge(ready, self.delayed.from_position(self.run, seq), key=position_of)
+
+    def between(self, start: int, end: int) -> list[Chunk]:
+        """Slices of the entries in [start, end)."""
+        chunks = takewhile(lambda chunk: chunk.start < end, self.from_seq(start)) if start < end else ()
+        return [chunk.slice(max(chunk.start, start), min(chunk.end, end)) for chunk in chunks]
 
     def end_delays(self, now: float) -> None:
         while self.due and self.due[0][0] <= now:

@@ -12,7 +12,7 @@ from spillq._buffer.chunk import Chunk, ChunkList, Run, weigh
 from spillq._buffer.log import Log
 from spillq._buffer.state import State
 from spillq._ranges import RangeMap
-from spillq._records import NOTHING
+from spillq._records import NOTHING, DropReason, Totals
 
 Placed = defaultdict[Run, RangeMap[bool]]
 
@@ -27,16 +27,26 @@ def mend(state: State) -> None:
             leases.set_expiry(grant, grant.expires_at)
         else:
             del leases.grants[grant]
-    leased = [chunk for _, chunk in leases.chunks()]
+    leased = list(state.leased_chunks())
     leases.entries, leases.cost = sum(map(len, leased)), sum(chunk.cost for chunk in leased)
     leases.recheck_unwritten()
     _mend_log(state, state.live, leased, placed)
     _mend_log(state, state.dead, [], defaultdict(RangeMap))
+    ledger.dropped_entries = sum(totals.entries for totals in ledger.dropped.values())
     left = ledger.consumed + ledger.handed_over + ledger.dropped_entries
     surplus = state.pending + state.dead.entries + left - ledger.recovered - ledger.pushed
-    ledger.pushed += max(surplus, 0)
-    ledger.consumed += max(-surplus, 0)
+    if surplus >= 0:  # a push that had yet to be counted, or an entry that is now in two places
+        ledger.pushed += surplus
+    else:
+        _count_missing(state, -surplus)
+    state.leaving = None
     state.changed = state.orders.kick = True
+
+
+def _count_missing(state: State, entries: int) -> None:
+    """Finish counting the entries that were on their way out. Any others are lost, and never consumed."""
+    log, way, totals = state.leaving or (state.live, DropReason.CORRUPT, NOTHING)
+    state.count_out(log, totals if totals.entries == entries else Totals(entries, entries, 0), way, ())
 
 
 def _reweigh(chunk: Chunk) -> None:
@@ -72,6 +82,13 @@ def _mend_log(state: State, log: Log, leased: list[Chunk], placed: Placed) -> No
     heapq.heapify(memory.due)
     log.unwritten_cost = sum(chunk.cost for chunk in log.unwritten(state.leased_unwritten(log)))
     loaded = [*leased, *memory.ready.chunks, *memory.delayed.chunks, *log.disk.cache.chunks]
+    for move in [move for move in state.moves if move.source is log and not move.held.gone]:
+        part = move.part
+        if placed[part.run].within(part.start, part.end):  # it was being undone
+            del state.moves[move]
+        else:
+            placed[part.run].set(part.start, part.end, True)
+            loaded.append(part)
     _mend_backlog(log, loaded, placed, state.now)
 
 

@@ -7,6 +7,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from spillq._buffer.engine import Engine
+from spillq._buffer.report import Report, decode_report
 from spillq._clock import Clock, SystemClock
 from spillq._config import gather, settings_from
 from spillq._errors import ConfigError, SpillqError, StoreError
@@ -34,8 +35,8 @@ def open_engine(
         raise ConfigError(f"on_drop cannot be {on_drop!r}: it must be callable")
     store = None if in_memory else _choose_store(settings, given_store)
     try:
-        cipher = _cipher_for(store, settings) if store else None
-        return Engine(settings, store, cipher, clock or SystemClock(), on_drop)
+        cipher, last_report = _look_first(store, settings) if store else (None, None)
+        return Engine(settings, store, cipher, clock or SystemClock(), on_drop, last_report)
     except (OSError, StoreError) as error:
         if isinstance(error, SpillqError) and type(error) is not StoreError:
             raise
@@ -75,24 +76,27 @@ def _choose_store(settings: BufferSettings, store: Store | str | None) -> Store:
     return LmdbStore(settings.directory, share_limit=settings.disk_limit_scope == "directory")
 
 
-def _cipher_for(store: Store, settings: BufferSettings) -> Cipher | None:
-    """Load the key, and check it against what is stored before anything is changed."""
+def _look_first(store: Store, settings: BufferSettings) -> tuple[Cipher | None, Report | None]:
+    """Before anything is changed: the key, checked against what is stored, and the last run's limits."""
     session = store.connect(settings.name)
 
-    def load() -> Cipher | None:
+    def load() -> tuple[Cipher | None, Report | None]:
         try:
-            needed = keys_needed(session.survey())
+            runs = session.survey()
         except Exception:
             if not session.shared:
                 raise
-            needed = set()  # a server that is down must not stop the program from starting
+            runs = []  # a server that is down must not stop the program from starting
         finally:
             session.close()
-        return load_cipher(settings.encryption_key_file, needed)
+        reports = filter(None, (decode_report(run.report) for run in runs))
+        alike = (report for report in reports if report.max_disk_fraction == settings.max_disk_fraction)
+        last_report = max(alike, key=lambda report: report.at, default=None)
+        return load_cipher(settings.encryption_key_file, keys_needed(runs)), last_report
 
     try:
         return within(settings.store_timeout, load)
     except Overdue:
         if settings.encryption_key_file:
             raise StoreError(f"it has not answered for {settings.store_timeout:g} s") from None
-        return None
+        return None, None

@@ -19,15 +19,32 @@ _LONGEST_REST = 5.0
 _BURST = 0.25  # seconds for which a push that waited keeps the worker in a hurry
 
 
+class NoRoom(StoreError):
+    """The disk limit leaves no room, and nothing more may be evicted."""
+
+
+class Purpose(Enum):
+    """Why entries are written, which decides what may be evicted for them."""
+
+    COPY = auto()  # against a kill; they stay in memory
+    RECOPY = auto()  # the same, after a copy was lost
+    SPILL = auto()  # memory is full
+    FLUSH = auto()  # the program wants them out of memory, or is ending
+
+
 class Task(Enum):
-    WRITE = auto()  # the next batch of unwritten entries
+    WRITE = auto()  # (purpose): the next batch of unwritten entries
+    RECOPY = auto()  # the entries in memory that have no copy
     COMMIT = auto()  # everything, durably
-    FLUSH = auto()  # the same, after looking for lost files
-    ROOM = auto()  # (cost): free disk space without dropping live entries
+    SETTLE = auto()  # only what has left or moved, durably
+    FLUSH = auto()  # (purpose): as COMMIT, after looking for lost files
+    RESERVE = auto()  # (cost): room on disk, without dropping live entries
+    MEASURE = auto()
     LOAD = auto()  # (log, held, seq): read entries into the cache
     READ = auto()  # (log, held, seq, end): read entries for the caller
     CLAIM = auto()  # (dead)
     KEYS = auto()  # index the keys of claimed segments
+    ORIGINS = auto()  # index the ids of merged segments
     CLOSE = auto()
 
 
@@ -50,7 +67,7 @@ class Orders:
         self.error: StoreError | None = None  # the latest failure, until something works again
         self.busy_since = math.inf
         self._store_timeout = store_timeout
-        self._rest_until = 0.0
+        self._rest_until = self._rest_reads_until = 0.0
 
     def ask(self, task: Task, *arguments: object) -> Job:
         self.kick = True
@@ -62,7 +79,7 @@ class Orders:
         while not job.done:
             if time.monotonic() - self.busy_since > self._store_timeout:
                 self.error = StoreError(f"the store has not answered for {self._store_timeout:g} s")
-            elif insist or not self.is_resting():
+            elif insist or not self._is_resting(task):
                 yield None
                 continue
             job = Job()
@@ -72,10 +89,14 @@ class Orders:
     def is_outrun(self) -> bool:
         return time.monotonic() - self.outrun_at < _BURST
 
-    def is_resting(self) -> bool:
-        return self.error is not None and time.monotonic() < self._rest_until
+    def _is_resting(self, task: Task) -> bool:
+        until = self._rest_reads_until if task in (Task.LOAD, Task.READ) else self._rest_until
+        return self.error is not None and time.monotonic() < until
 
-    def failed(self, error: StoreError, took: float) -> None:
+    def failed(self, error: StoreError, took: float, *, reading: bool) -> None:
+        """A disk that is slow to refuse writes must still drain, so reads rest only after their own kind."""
         self.error = error
-        if took > _SLOW_FAILURE:
+        if took > _SLOW_FAILURE and not isinstance(error, NoRoom):
             self._rest_until = time.monotonic() + min(10 * took, _LONGEST_REST)
+            if reading:
+                self._rest_reads_until = self._rest_until

@@ -3,18 +3,22 @@
 from bisect import bisect_right
 from itertools import accumulate
 
+from spillq._buffer import closing
 from spillq._buffer.backlog import Held
-from spillq._buffer.chunk import ENTRY_OVERHEAD, Chunk, Meta, weigh
+from spillq._buffer.chunk import ENTRY_OVERHEAD, Chunk, Meta, entry_cost, weigh
+from spillq._buffer.log import Way
 from spillq._buffer.orders import Steps, Task
-from spillq._buffer.room import check_size, deadline_of, make_room
+from spillq._buffer.room import Terms, check_size, deadline_of, make_room, terms_of
 from spillq._buffer.state import State
-from spillq._errors import BufferClosed, BufferFull, EntryTooLarge
+from spillq._errors import BufferClosed, BufferFull, EntryTooLarge, StoreError
 from spillq._records import DropReason, PushManyResult, PushResult
 
 
-def push(state: State, data: bytes, meta: Meta | None, wait: float | None) -> Steps[PushResult]:
+def push(
+    state: State, data: bytes, meta: Meta | None, wait: float | None, *, or_in_memory: bool = False
+) -> Steps[PushResult]:
     state.ensure_open()
-    cost = len(data) + ENTRY_OVERHEAD + (meta.cost if meta else 0)
+    cost = entry_cost(data, meta)
     check_size(state, len(data), cost)
     key = meta.key if meta else b""
     if key and state.unindexed:
@@ -24,37 +28,50 @@ def push(state: State, data: bytes, meta: Meta | None, wait: float | None) -> St
         yield from state.orders.finish(Task.LOAD, state.live, held, holder[1])  # it may have expired unseen
         holder = state.holder_of(key)
     if not holder:
-        yield from make_room(state, 1, cost, deadline_of(state, wait))
+        yield from make_room(state, 1, cost, deadline_of(state, wait), terms_of(state))
         holder = key and state.holder_of(key)  # another thread may have pushed it meanwhile
     if holder:
         state.ledger.duplicates += 1
-        run, seq = holder
+        name, seqs = state.origins.id_parts(*holder), range(0)
     else:
-        run, seq = state.run, state.push(data, meta)
-    yield from state.commit_if_writing_through()
-    return PushResult(run.id, seq, bool(holder), dropped=state.ledger.take_unreported())
+        seq = state.push(data, meta)
+        name, seqs = (state.run.id, seq), range(seq, seq + 1)
+    if state.write_through:
+        yield from _write_through(state, seqs, or_in_memory)
+    return PushResult(*name, bool(holder), dropped=state.ledger.take_unreported())
+
+
+def _write_through(state: State, seqs: range, or_in_memory: bool) -> Steps[None]:
+    """Make new entries durable, or take them back and raise."""
+    state.ledger.undecided += len(seqs)
+    try:
+        error = (yield from state.orders.finish(Task.COMMIT)).error
+    finally:
+        state.ledger.undecided -= len(seqs)
+    if not (error := error or state.lack_of_copies(among=seqs)):
+        return
+    if state.settings.sync_interval == 0 and not or_in_memory:
+        for part in state.live.memory.between(seqs.start, seqs.stop):
+            state.evict(state.live, part, Way.TAKEN_BACK)
+        raise StoreError(f"the push could not be made durable: {error}") from error
+    if state.exiting:  # memory will not last
+        yield from closing.empty_memory(state, dropping=True)
 
 
 def offer(state: State, data: bytes, meta: Meta | None, wait: float | None) -> Steps[PushResult]:
     try:
-        return (yield from push(state, data, meta, wait))
+        return (yield from push(state, data, meta, wait, or_in_memory=True))
     except (EntryTooLarge, BufferFull, BufferClosed):
-        _drop_unstored(state, data, meta)
+        _count_as_dropped(state, data, meta)
         return PushResult("", 0, dropped=state.ledger.take_unreported())
 
 
-def push_postponed(state: State, data: bytes, meta: Meta | None) -> None:
-    """Finish a push that interrupted the buffer. It cannot wait, so room is made after it."""
-    if state.closing or len(data) > state.settings.max_memory_bytes:
-        _drop_unstored(state, data, meta)
-    elif meta and meta.key and state.holder_of(meta.key):
-        state.ledger.duplicates += 1
-    else:
-        state.push(data, meta)
-        state.rebalance()
+def offer_unattended(state: State, data: bytes, meta: Meta | None) -> Steps[None]:
+    """Finish a push that interrupted the buffer. Its caller has gone, so the next result has its losses."""
+    state.ledger.report_again((yield from offer(state, data, meta, 0.0)).dropped)
 
 
-def _drop_unstored(state: State, data: bytes, meta: Meta | None) -> None:
+def _count_as_dropped(state: State, data: bytes, meta: Meta | None) -> None:
     refused = Chunk(state.run._replace(id=""), 0, [data], [meta], [state.now])
     state.ledger.pushed += 1
     reason = DropReason.CLOSED if state.closing else DropReason.REFUSED
@@ -62,11 +79,13 @@ def _drop_unstored(state: State, data: bytes, meta: Meta | None) -> None:
 
 
 def push_many(
-    state: State, payloads: list[bytes], metas: list[Meta | None], wait: float | None
+    state: State, payloads: list[bytes], metas: list[Meta | None], wait: float | None, or_in_memory: bool
 ) -> Steps[PushManyResult]:
+    """With `or_in_memory`, the entries need no room on disk, and stay in memory if it fails."""
     state.ensure_open()
     settings = state.settings
     deadline = deadline_of(state, wait)
+    terms = Terms.MEMORY_ONLY if or_in_memory and not state.may_drop else terms_of(state)
     _, _, cost = weigh(payloads, metas)
     most_entries = settings.max_entries or len(payloads)
     most_cost = min(state.budget.block_cost, settings.max_memory_bytes)
@@ -77,18 +96,20 @@ def push_many(
     start = 0
     try:
         if settings.when_full == "raise" and len(slices) > 1:  # all or nothing
-            yield from make_room(state, len(payloads), cost, deadline, check_only=True)
+            yield from make_room(state, len(payloads), cost, deadline, terms, check_only=True)
         for end, slice_cost in slices:
-            yield from make_room(state, end - start, slice_cost, deadline)
+            yield from make_room(state, end - start, slice_cost, deadline, terms)
             first, _ = state.append(state.live, payloads[start:end], metas[start:end], slice_cost)
             state.ledger.count_pushed(end - start, slice_cost, state.now)
             seqs.append(range(first, first + end - start))
+            if state.write_through:
+                yield from _write_through(state, seqs[-1], or_in_memory)
             start = end
-    except BufferFull as error:
+    except (BufferFull, StoreError) as error:
         error.accepted = start
-        state.ledger.refused += len(payloads) - start - 1
+        if isinstance(error, BufferFull):
+            state.ledger.refused += len(payloads) - start - 1
         raise
-    yield from state.commit_if_writing_through()
     return PushManyResult(state.run.id, seqs, dropped=state.ledger.take_unreported())
 
 

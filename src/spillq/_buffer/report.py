@@ -22,6 +22,7 @@ class Report(Struct, frozen=True):
     sections: dict[str, Any]
     max_entries: int | None = None
     max_age: float | None = None
+    disk_ceiling: int = 0
 
 
 def stats_of(state: State) -> Stats:
@@ -58,9 +59,7 @@ def stats_of(state: State) -> Stats:
 
 
 def _oldest_age(state: State) -> float | None:
-    grant = next(iter(state.leases.grants), None)
-    chunks = (state.live.memory.oldest(), grant.held.chunks[0] if grant and grant.held.chunks else None)
-    times = [chunk.oldest for chunk in chunks if chunk]
+    times = [chunk.oldest for chunk in (state.live.memory.oldest(), *state.leased_chunks()) if chunk]
     if (on_disk := state.live.disk.oldest_time()) is not None:
         times.append(on_disk)
     return max(state.now - min(times), 0.0) if times else None
@@ -87,7 +86,7 @@ def _headroom(state: State, memory_available: int, disk_available: int) -> float
 def encode_report(state: State) -> bytes:
     settings = state.settings
     limits = settings.max_memory_bytes, settings.max_disk_bytes, settings.max_disk_fraction
-    bounds = settings.max_entries, settings.max_age
+    bounds = settings.max_entries, settings.max_age, state.budget.ceiling
     report = Report(state.now + state.follow_wall_clock(), stats_of(state), *limits, state.reports, *bounds)
     return msgspec.json.encode(report)
 

@@ -1,16 +1,53 @@
-"""How room is made for new entries: by dropping, spilling or waiting."""
+"""Admission: what fits, and how room is made for what does not. Every way in goes by these rules."""
 
 import math
 import time
+from enum import Enum, auto
+from typing import NamedTuple
 
+from spillq._buffer import moves
 from spillq._buffer.backlog import Held
-from spillq._buffer.chunk import Chunk
-from spillq._buffer.orders import Steps, Task
+from spillq._buffer.chunk import ENTRY_OVERHEAD, Chunk
+from spillq._buffer.orders import Purpose, Steps, Task
 from spillq._buffer.state import State
 from spillq._errors import BufferFull, EntryTooLarge, StoreError
 from spillq._records import DropReason
 
 _RECHECK = 0.25  # seconds between a blocked push's looks at a disk that other programs may free
+
+
+class Terms(Enum):
+    """On which terms entries are let in."""
+
+    DROPPING = auto()  # the oldest make room for them
+    RESERVING = auto()  # only if they are sure of room on disk too
+    MEMORY_ONLY = auto()  # only if they fit in memory: the caller has them elsewhere, should the disk fail
+
+
+def terms_of(state: State) -> Terms:
+    return Terms.DROPPING if state.may_drop else Terms.RESERVING
+
+
+class Room(NamedTuple):
+    """What can be added at once, by each limit. Memory and disk are in memory cost."""
+
+    entries: float
+    memory: int
+    disk: float
+
+    @property
+    def cost(self) -> int:
+        """Entries that cost no more than this in all are within every limit."""
+        return int(min(self.memory, self.disk, self.entries * ENTRY_OVERHEAD))
+
+
+def room_of(state: State, terms: Terms) -> Room:
+    settings, reserving = state.settings, state.stored and terms is Terms.RESERVING
+    return Room(
+        math.inf if settings.max_entries is None else settings.max_entries - state.pending,
+        settings.max_memory_bytes - state.memory_cost,
+        state.budget.most_unwritten_cost - state.live.unwritten_cost if reserving else math.inf,
+    )
 
 
 def check_size(state: State, size: int, cost: int) -> None:
@@ -31,44 +68,51 @@ def deadline_of(state: State, wait: float | None) -> float:
     return state.now + wait
 
 
+def limit_in_the_way(state: State, room: Room, entries: int, cost: int) -> str | None:
+    """The limit that only a consumer can make room under, where nothing may be dropped."""
+    if entries > room.entries:
+        return f"max_entries={state.settings.max_entries} is reached"
+    if not state.stored and cost > room.memory + state.dead.memory.cost:
+        return f"max_memory_bytes={state.settings.max_memory_bytes} is reached"
+    return None
+
+
+def refuse(state: State, why: str) -> BufferFull:
+    state.ledger.refused += 1
+    return BufferFull(f"the buffer is full: {why}")
+
+
 def make_room(
-    state: State, entries: int, cost: int, deadline: float, *, check_only: bool = False
+    state: State, entries: int, cost: int, deadline: float, terms: Terms, *, check_only: bool = False
 ) -> Steps[None]:
     """Return, in the same turn, once the entries fit within every limit; or raise BufferFull.
 
     Each round deals with one limit. Others take turns while it waits, so the next looks at all of them again.
     """
-    log, most_entries, most_cost = state.live, state.settings.max_entries, state.settings.max_memory_bytes
+    dropping = terms is Terms.DROPPING
     spill_to = 0  # the end of a spill that waits for its entries to be written
-    may_reclaim = may_load = True
+    may_load = True
     while True:
         state.ensure_open()
-        full = None
-        surplus = 0 if most_entries is None else state.pending + entries - most_entries
-        if surplus > 0 and not state.may_drop:
-            full = f"max_entries={most_entries} is reached"
-        elif surplus > 0 and (unread := _drop_oldest(state, surplus, may_load=may_load)):
-            may_load = not (yield from state.orders.finish(Task.LOAD, log, unread, None)).error
+        room = room_of(state, terms)
+        if full := not dropping and limit_in_the_way(state, room, entries, cost):
+            pass
+        elif entries > room.entries and (unread := _drop_oldest(state, entries - room.entries, may_load)):
+            may_load = not (yield from state.orders.finish(Task.LOAD, state.live, unread, None)).error
         elif not state.stored:
-            if state.may_drop or state.memory_cost - state.dead.memory.cost + cost <= most_cost:
-                state.shed_memory(cost)
-                return
-            full = f"max_memory_bytes={most_cost} is reached"
-        elif not state.may_drop and not state.budget.fits(log.unwritten_cost + cost):
-            if may_reclaim:
-                may_reclaim = False
-                yield from state.orders.finish(Task.ROOM, cost)
-            else:
-                full = f"the disk limit of {state.budget.limit} bytes is reached"
-        elif check_only or (not spill_to and state.memory_cost + cost <= most_cost):
+            state.shed_memory(cost)
+            return
+        elif cost > room.disk:
+            error = (yield from state.orders.finish(Task.RESERVE, cost)).error
+            full = error is not None and cost > room_of(state, terms).disk and str(error)
+        elif check_only or (not spill_to and cost <= room.memory):
             return
         else:
-            spill_to, error = yield from _spill(state, spill_to or _spill_point(state, cost))
-            if error and not state.may_drop and state.memory_cost + cost > most_cost:
+            spill_to, error = yield from _spill(state, spill_to or _spill_point(state, cost), dropping)
+            if error and not dropping and cost > room_of(state, terms).memory:
                 full = f"memory is full and cannot spill: {error}"
         if full:
             yield from _wait_or_refuse(state, deadline, full)
-            may_reclaim = True
 
 
 def _spill_point(state: State, cost: int) -> int:
@@ -78,23 +122,25 @@ def _spill_point(state: State, cost: int) -> int:
     return state.live.spill_point(max(excess, math.ceil(state.settings.flush_ratio * limit)))
 
 
-def _spill(state: State, end: int) -> Steps[tuple[int, StoreError | None]]:
-    """Take one step of a spill. Return its end, or 0 once it is over, and the error of a failed write."""
-    error = None
-    if end > state.live.written:
+def _spill(state: State, end: int, dropping: bool) -> Steps[tuple[int, StoreError | None]]:
+    """Take one step of a spill. Return its end, or 0 once it is over, and why it fell short."""
+    log, error = state.live, None
+    if end > log.written:
         state.orders.outrun_at = time.monotonic()
-        if not (error := (yield from state.orders.finish(Task.WRITE)).error):
+        purpose = Purpose.SPILL if dropping else Purpose.COPY
+        if not (error := (yield from state.orders.finish(Task.WRITE, purpose)).error):
             return end, None
-    state.spill(state.live, end)
-    if error and state.may_drop:
-        state.evict_from_memory(state.live, end, DropReason.SPILL_FAILED)
-    return 0, error
+    elif log.may_lack_copies:
+        yield from state.orders.finish(Task.RECOPY)
+    state.spill(log, end, dropping=dropping)
+    if error and dropping:
+        moves.drop_unwritten(state, log, end)
+    return 0, error or (state.lack_of_copies() if log.resident < end else None)
 
 
 def _wait_or_refuse(state: State, deadline: float, why: str) -> Steps[None]:
     if state.now >= deadline:
-        state.ledger.refused += 1
-        raise BufferFull(f"the buffer is full: {why}")
+        raise refuse(state, why)
     # Another blocked push's try wakes this one too; trying again for that would keep both busy.
     until, seen = min(deadline, state.now + _RECHECK), _fullness(state)
     while state.now < until and _fullness(state) == seen:
@@ -105,9 +151,9 @@ def _fullness(state: State) -> tuple[int, ...]:
     return state.pending, state.memory_cost, state.dead.entries, state.budget.used, state.closing
 
 
-def _drop_oldest(state: State, count: int, *, may_load: bool) -> Held | None:
-    """Drop up to `count` of the oldest queued entries. Return a segment that has to be read first."""
-    log = state.live
+def _drop_oldest(state: State, surplus: float, may_load: bool) -> Held | None:
+    """Drop up to this many of the oldest queued entries. Return a segment that has to be read first."""
+    log, count = state.live, int(surplus)
     while count > 0:
         front = log.disk.front()
         if front is None and log.disk.stored:  # all that is on disk is delayed, and it is still the oldest

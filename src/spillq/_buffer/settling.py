@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from spillq._buffer import moves
 from spillq._buffer.chunk import ENTRY_OVERHEAD, Chunk, Meta, Note
 from spillq._buffer.death import Death, pack_death
 from spillq._buffer.grants import Grant
-from spillq._buffer.log import Exit, Way
+from spillq._buffer.log import Way
 from spillq._buffer.orders import Steps, Task
 from spillq._buffer.state import State
-from spillq._buffer.taking import positions_of_ids
-from spillq._records import DropReason, entry_id
-
-_UNWRITTEN_DEAD = 4 << 20  # memory that dead letters may take while they wait for the disk
+from spillq._buffer.taking import bound_dead_letters, positions_of_ids
+from spillq._errors import StoreError
 
 
 def select(state: State, grant: Grant, ids: Sequence[str] | None) -> list[Chunk]:
@@ -33,17 +32,27 @@ def _count(parts: list[Chunk]) -> int:
     return sum(map(len, parts))
 
 
-def remove(state: State, grant: Grant, ids: Sequence[str] | None, way: Exit) -> int:
+def _consume(state: State, grant: Grant, ids: Sequence[str] | None) -> int:
     parts = select(state, grant, ids)
+    count = _count(parts)
     for part in parts:
-        state.leases.remove(grant, part)
-        state.retire(state.live, part, way)
-    return _count(parts)
+        state.retire_leased(grant, part, Way.CONSUMED)
+    return count
 
 
 def ack(state: State, grant: Grant, ids: Sequence[str] | None) -> Steps[int]:
-    if count := remove(state, grant, ids, Way.CONSUMED):
-        yield from state.commit_if_writing_through()
+    if count := _consume(state, grant, ids):
+        yield from state.settle_if_writing_through()
+    return count
+
+
+def finish_pop(state: State, grant: Grant, *, waiting: bool) -> Steps[int]:
+    """As `ack`, but it never raises: the caller would be left without entries that are gone."""
+    count = _consume(state, grant, None)
+    if count and state.write_through and waiting:
+        yield from state.orders.finish(Task.SETTLE)
+    elif count and state.write_through:
+        state.orders.ask(Task.SETTLE)
     return count
 
 
@@ -93,35 +102,86 @@ def dead_letter(
     return _count(parts)
 
 
+def bury_undecodable(state: State, grant: Grant, part: Chunk, reason: str, problem: bytes) -> None:
+    """Make dead letters of leased entries whose bytes are intact, so that a codec that reads them can."""
+    for held in select(state, grant, list(part.ids())):
+        _bury(state, grant, held, reason, None, problem)
+    _after_refusal(state, reason)
+
+
+def bury_popped(state: State, part: Chunk, reason: str, problem: bytes) -> None:
+    """The same for an entry that a quick pop has already counted as consumed."""
+    first = _add_dead_letters(state, part, reason, None, problem)
+    state.ledger.consumed -= len(part)
+    if part.epoch is not None and (held := state.live.copy_of(part)):  # it was read from that segment
+        state.live.disk.unsettle(held, part)
+        moves.begin(state, state.live, part, first)
+    else:
+        state.count_out(state.live, part.totals, Way.DEAD, ())
+    _after_refusal(state, reason)
+
+
+def _after_refusal(state: State, reason: str) -> None:
+    if not state.codec_has_refused:
+        state.codec_has_refused = True
+        state.warnings.append(f"an entry has become a dead letter, as will any like it: {reason}")
+    if not state.stored:
+        state.shed_memory(0)
+
+
 def _bury(
     state: State, grant: Grant, part: Chunk, reason: str, status: int | str | None, problem: bytes
 ) -> None:
-    epoch = state.epoch if part.epoch is None else part.epoch
-    for seq in range(part.start, part.end):
-        index, note = seq - part.base, part.note
-        created_at = part.times[index] + epoch
-        death = Death(
-            entry_id(part.run.id, seq), created_at, note.attempts, note.error, reason, status, problem
-        )
+    first = _add_dead_letters(state, part, reason, status, problem)
+    state.leases.remove(grant, part)
+    moves.begin(state, state.live, part, first)
+
+
+def _add_dead_letters(
+    state: State, part: Chunk, reason: str, status: int | str | None, problem: bytes
+) -> int:
+    """Return the number of the first."""
+    epoch, first = state.epoch if part.epoch is None else part.epoch, state.dead.next_seq
+    for index, entry_id in enumerate(part.ids(), part.start - part.base):
+        created_at, note = part.times[index] + epoch, part.note
+        death = Death(entry_id, created_at, note.attempts, note.error, reason, status, problem)
         meta = replace(part.metas[index] or Meta(False), death=pack_death(death))
         data = part.payloads[index]
         state.append(state.dead, [data], [meta], len(data) + ENTRY_OVERHEAD)
-    state.leases.remove(grant, part)
-    state.retire(state.live, part, Way.DEAD)
+    return first
 
 
 def _after_burying(state: State) -> Steps[None]:
-    log = state.dead
-    if not state.stored:
-        state.shed_memory(0)
-    elif state.write_through or log.memory.cost > _UNWRITTEN_DEAD:
-        job = yield from state.orders.finish(Task.COMMIT)
-        if job.error:
-            excess = log.memory.cost - _UNWRITTEN_DEAD
-            state.evict_from_memory(log, log.spill_point(excess), DropReason.SPILL_FAILED)
+    yield from bound_dead_letters(state)
+    yield from state.settle_if_writing_through()
 
 
 def save_progress(state: State, grant: Grant, entry: str, progress: bytes) -> Steps[bool]:
+    if not (parts := select(state, grant, [entry])) or not state.stored:
+        return _set_progress(state, grant, entry, progress)
+    budget, earlier = state.budget, parts[0].note.progress
+    room = 2 * max(len(progress) - len(earlier), 0)  # marks are replaced by way of a copy
+    if room * 64 > budget.unreserved:
+        yield from state.orders.finish(Task.MEASURE)
+    if room and room > budget.unreserved + budget.kept_back // 2:
+        raise StoreError(f"the disk limit of {budget.limit} bytes leaves no room for this progress")
+    if not _set_progress(state, grant, entry, progress):
+        return False
+    budget.promised += room
+    try:
+        error = (yield from state.orders.finish(Task.COMMIT)).error
+    finally:
+        budget.promised -= room
+    budget.used += room  # an upper bound, until the next measurement
+    if not error and not all(map(state.live.copy_of, select(state, grant, [entry]))):
+        error = StoreError(f"the entry is only in memory: the disk limit of {budget.limit} bytes is reached")
+    if error:
+        _set_progress(state, grant, entry, earlier)
+        raise error
+    return True
+
+
+def _set_progress(state: State, grant: Grant, entry: str, progress: bytes) -> bool:
     parts = select(state, grant, [entry])
     for part in parts:
         part.note = replace(part.note, progress=progress)
@@ -130,6 +190,4 @@ def save_progress(state: State, grant: Grant, entry: str, progress: bytes) -> St
         state.leases.add(grant, part)
         state.leases.set_expiry(grant, expires_at)
         state.live.save_note(part)
-    if parts and state.stored and (error := (yield from state.orders.finish(Task.COMMIT)).error):
-        raise error
     return bool(parts)

@@ -1,7 +1,7 @@
 """The worker's care of held segments: claiming, reading, expiring and evicting."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 
 from msgspec.structs import replace
@@ -53,9 +53,9 @@ class Shelves:
                 with self._turn():  # memory is delivered without asking again until a poll gets through
                     state.claimable = False
             raise
-        marked = [self._with_marks(segment) for segment in segments]
+        marked = [self.with_marks(segment) for segment in segments]
         with self._turn():
-            adopted = sum(self._adopt(segment, marks) for segment, marks in marked)
+            adopted = sum(self.adopt(segment, marks) for segment, marks in marked)
             if not dead:
                 state.claimable = state.shared and adopted > 0
                 if state.shared:  # a lease that has waited for long is still a consumer
@@ -63,7 +63,7 @@ class Shelves:
             state.changed = True
         return adopted
 
-    def _with_marks(self, segment: Segment) -> tuple[Segment, RangeMap[Mark]]:
+    def with_marks(self, segment: Segment) -> tuple[Segment, RangeMap[Mark]]:
         state, cipher = self._state, self._archive.cipher_for(segment.key_id)
         if segment.marks and segment.live.entries >= 0:
             with suppress(DamagedValue):  # without its marks, a segment repeats entries
@@ -71,7 +71,7 @@ class Shelves:
                 return segment, decode_marks(segment.key, segment.marks.data, now, epoch, cipher)
         return replace(segment, marks=None), RangeMap()
 
-    def _adopt(self, segment: Segment, marks: RangeMap[Mark]) -> bool:
+    def adopt(self, segment: Segment, marks: RangeMap[Mark]) -> bool:
         state, summary = self._state, segment.summary
         run = state.runs.setdefault(segment.key.run, Run(segment.rank, segment.key.run))
         epoch = state.follow_wall_clock()
@@ -89,6 +89,8 @@ class Shelves:
         state.ledger.recovered += held.live.entries
         if held.keyed and not log.dead:
             state.unindexed[held] = None
+        if segment.merged and not log.dead:
+            state.origins.unread[held] = None
         self._count_shortfall(log, held)
         return True
 
@@ -123,7 +125,7 @@ class Shelves:
         state = self._state
         held.damaged = fate is Fate.DAMAGED
         if fate is Fate.TAKEN and held.run is log.run:
-            state.spill(log, held.end)  # whoever took the copies delivers them
+            state.spill(log, held.end, dropping=True)  # whoever took the copies delivers them
         expired = fate is Fate.EVICTED and held.newest <= state.cutoff + _CLOCK_SLACK
         state.lose(log, held, DropReason.EXPIRED if expired else _EXITS[fate])
         self._updates.delete(held)
@@ -154,6 +156,7 @@ class Shelves:
         self._failing_since = math.inf
         with self._turn():
             if not held.gone:
+                state.origins.learn(chunks)
                 for low, high in log.disk.load(held, start, reached, chunks, state.now):
                     state.tell_observers(log, held.run, low, high, DropReason.CORRUPT)
                 self._count_shortfall(log, held)
@@ -182,19 +185,36 @@ class Shelves:
                 else:
                     self.load(log, held, None)
 
+    def _read_labels(self, held: Held) -> Iterator[list[Chunk]]:
+        """A segment's entries without their payloads."""
+        state = self._state
+        with suppress(SegmentGone):  # it is counted when it is next read
+            for chunks in self._archive.read_all(
+                held, state.budget.read_cost, state.epoch, with_payloads=False
+            ):
+                with self._turn():
+                    state.origins.learn(chunks)
+                yield chunks
+        with self._turn():
+            state.origins.unread.pop(held, None)
+
+    def index_origins(self) -> None:
+        for held in list(self._state.origins.unread):
+            for _ in self._read_labels(held):
+                pass
+
     def index_keys(self) -> None:
         """Index the keys of claimed segments, newest first, until the index is full."""
         state = self._state
         for held in sorted(state.unindexed, key=lambda held: (held.run, held.first), reverse=True):
             found: list[tuple[int, bytes]] = []
             if len(state.keys.positions) < state.keys.limit:
-                with suppress(SegmentGone):  # it is counted when it is next read
-                    for chunks in self._archive.read_all(
-                        held, state.budget.read_cost, state.epoch, with_payloads=False
-                    ):
-                        found += [(seq, handle_of(key)) for chunk in chunks for seq, key in chunk.keyed()]
+                for chunks in self._read_labels(held):
+                    found += [(seq, handle_of(key)) for chunk in chunks for seq, key in chunk.keyed()]
             with self._turn():
+                parts = (move.part for move in state.moves if move.held is held)
+                moving = {seq for part in parts for seq in range(part.start, part.end)}
                 for seq, handle in reversed(found):
-                    if held.marks.get(seq) is not Settled.YES:
+                    if held.marks.get(seq) is not Settled.YES and seq not in moving:
                         state.keys.add_older(handle, (held.run, seq))
                 state.unindexed.pop(held, None)

@@ -8,7 +8,9 @@ between the two cannot put them out of the writer's reach.
 """
 
 import math
-from collections.abc import Callable, Sequence
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from spillq._buffer.backlog import Held
@@ -17,10 +19,11 @@ from spillq._buffer.chunk import ENTRY_OVERHEAD, Chunk, Meta, Position, Run
 from spillq._buffer.grants import Grant, Leases
 from spillq._buffer.keys import KeyIndex, handle_of
 from spillq._buffer.ledger import Ledger
-from spillq._buffer.log import Exit, Log, Way
-from spillq._buffer.orders import Orders, Steps, Task
+from spillq._buffer.log import Exit, Log, Move, Way
+from spillq._buffer.orders import NoRoom, Orders, Steps, Task
+from spillq._buffer.origins import Origins
 from spillq._clock import Clock
-from spillq._errors import BufferClosed
+from spillq._errors import BufferClosed, StoreError
 from spillq._records import DropReason, Totals
 from spillq._settings import BufferSettings
 
@@ -43,6 +46,10 @@ Observer = Callable[[Run, int, int, Exit], None]
 """Told, under the lock, how the pending entries in [start, end) of a run left."""
 
 
+class Pin:
+    """While one lives, entries keep their positions: no runs are merged."""
+
+
 class State:
     def __init__(self, settings: BufferSettings, clock: Clock, run_id: str, *, stored: bool) -> None:
         self.settings = settings
@@ -58,6 +65,9 @@ class State:
         self.leases = Leases()
         self.keys = KeyIndex(settings.max_keys)
         self.unindexed: dict[Held, None] = {}  # claimed segments whose keys have not been read
+        self.origins = Origins()
+        self.pins: weakref.WeakSet[Pin] = weakref.WeakSet()
+        self.merging = False
         self.ledger = Ledger(self.now)
         self.budget = DiskBudget(settings)
         self.orders = Orders(settings.store_timeout)
@@ -65,15 +75,19 @@ class State:
         self.write_through = stored and settings.sync_interval == 0
         interval = settings.sync_interval or 1.0
         self.write_delay = interval - min(interval / 2, _LONGEST_LEAD)
-        self.closing = self.closed = False
+        self.closing = self.closed = self.exiting = False
         self.changed = False  # waiting operations should look again
         self.consumed_at: float | None = None  # when entries were last asked for
         self.claimable = stored
         self.dead_readers = 0
         self.requeued_to = 0  # entries before this must be durable before their dead letters go
+        self.moves: dict[Move, None] = {}
+        self.moved_since = math.inf  # when the oldest entry was pushed that moved before it was written
+        self.late_pushes: deque[Steps[None]] = deque()  # from signal handlers; each turn advances them
+        self.leaving: tuple[Log, Exit, Totals] | None = None  # taken out, and not yet counted
         self.losses: list[Loss] = []
         self.warnings: list[str] = []
-        self.wants_losses = False
+        self.wants_losses = self.codec_has_refused = False
         self.abandoned = False  # the worker is to close the buffer
         self.observers: list[Observer] = []
         self.reports: dict[str, object] = {}  # what others add to the published status
@@ -95,9 +109,14 @@ class State:
         if self.closing:
             raise BufferClosed("the buffer is closed")
 
-    def commit_if_writing_through(self) -> Steps[None]:
+    def begin_exit(self) -> None:
+        self.exiting, self.write_through = True, self.stored
+
+    def settle_if_writing_through(self) -> Steps[None]:
         if self.write_through:
-            yield from self.orders.finish(Task.COMMIT)
+            error = (yield from self.orders.finish(Task.SETTLE)).error
+            if error and self.settings.sync_interval == 0:
+                raise StoreError(f"it has taken effect, but could not be made durable: {error}") from error
 
     def tick(self, now: float) -> None:
         """Let what has come due happen."""
@@ -167,6 +186,12 @@ class State:
             self.keys.add(handle_of(meta.key), (self.run, seq))
         return seq
 
+    def index_keys(self, chunk: Chunk) -> None:
+        """Index the keys of entries that have come back, unless others have them by now."""
+        for seq, key in chunk.keyed():
+            if not self.holder_of(key):
+                self.keys.add(handle_of(key), (chunk.run, seq))
+
     def holder_of(self, key: bytes) -> Position | None:
         """The pending entry that carries a key."""
         handle = handle_of(key)
@@ -189,9 +214,45 @@ class State:
     def leased_unwritten(self, log: Log) -> list[Chunk]:
         return [] if log.dead else self.leases.unwritten(self.run, log.written)
 
+    def leased_chunks(self) -> Iterator[Chunk]:
+        return (chunk for _, chunk in self.leases.chunks())
+
+    def lack_of_copies(self, among: range | None = None) -> StoreError | None:
+        """The error to raise if entries that count as written are only in memory."""
+        log = self.live
+        if among is None:
+            log.may_lack_copies = log.may_lack_copies and any(log.without_copies(self.leased_chunks()))
+            lacking = log.may_lack_copies or any(
+                log.is_written(chunk)
+                and not log.copy_of(chunk)
+                and log.how_lost(chunk) is not Way.HANDED_OVER
+                for chunk in self.leased_chunks()
+            )
+        else:
+            lacking = bool(
+                among
+                and log.may_lack_copies
+                and not log.disk.find(self.run, among.start)
+                and (log.memory.find(among.start) or self.leases.find(self.run, among.start))
+            )
+        limit = self.budget.limit
+        return (
+            NoRoom(f"some entries are only in memory: the disk limit of {limit} bytes is reached")
+            if lacking
+            else None
+        )
+
     def retire(self, log: Log, chunk: Chunk, way: Exit) -> None:
         """Count entries that have been taken out of their tier or lease for good."""
         log.settle(chunk)
+        self.count_retired(log, chunk, way)
+
+    def retire_leased(self, grant: Grant, part: Chunk, way: Exit) -> None:
+        self.leaving = self.live, way, part.totals
+        self.leases.remove(grant, part)
+        self.retire(self.live, part, way)
+
+    def count_retired(self, log: Log, chunk: Chunk, way: Exit) -> None:
         if not log.dead and self.keys.positions:
             self.keys.free(chunk)
         self.count_out(log, chunk.totals, way, [chunk])
@@ -207,11 +268,17 @@ class State:
             self.ledger.consumed += totals.entries
         elif way is Way.HANDED_OVER:
             self.ledger.handed_over += totals.entries
+        elif way is Way.MERGED:
+            self.ledger.recovered -= totals.entries
+        elif way is Way.TAKEN_BACK:
+            self.ledger.pushed -= totals.entries
+            self.ledger.refused += totals.entries
         elif isinstance(way, DropReason) and totals:
             self.ledger.count_dropped(way, totals, self.now + self.epoch)
             self.report_changed = True
             if self.wants_losses:
                 self._keep_for_callback(Loss(way, totals, [c.without_payloads() for c in chunks], log.dead))
+        self.leaving = None
 
     def _keep_for_callback(self, loss: Loss) -> None:
         """When `on_drop` is far behind, it hears of further losses in sum, without their ids."""
@@ -232,6 +299,7 @@ class State:
 
     def evict(self, log: Log, part: Chunk, way: Exit) -> None:
         """Retire queued entries."""
+        self.leaving = log, way, part.totals
         log.remove(part)
         self.retire(log, part, way)
 
@@ -248,9 +316,10 @@ class State:
                 excess -= part.cost
                 self.evict(log, part, DropReason.MEMORY_FULL)
 
-    def spill(self, log: Log, end: int) -> None:
-        for chunk, how in log.spill(end, self.now):
-            self.retire(log, chunk, how)
+    def spill(self, log: Log, end: int, *, dropping: bool = False) -> None:
+        """Free memory up to `end`. Entries that lack a copy are dropped, or else the spill stops at them."""
+        while (uncopied := log.spill(end, self.now)) and dropping:
+            self.evict(log, uncopied, log.how_lost(uncopied))
         self.changed = True
         self.orders.kick |= self.shared
 
@@ -270,10 +339,10 @@ class State:
 
     def release(self, grant: Grant, parts: Sequence[Chunk]) -> None:
         for part in parts:
-            lost = self.live.put_back(part, self.now)
-            self.leases.remove(grant, part)
-            if lost:
-                self.retire(self.live, part, lost)
+            if lost := self.live.put_back(part, self.now):
+                self.retire_leased(grant, part, lost)
+            else:
+                self.leases.remove(grant, part)
         self.changed = True
         self.rebalance()
 
@@ -282,7 +351,7 @@ class State:
 
     def rewind(self, log: Log) -> None:
         """Arrange for entries in memory or leased to be written again, if their copies are gone."""
-        log.rewind([] if log.dead else [chunk for _, chunk in self.leases.chunks()])
+        log.rewind([] if log.dead else self.leased_chunks())
         self.leases.recheck_unwritten()
 
     def read_ahead(self) -> None:
@@ -292,12 +361,28 @@ class State:
             if held:
                 self.orders.ask(Task.LOAD, self.live, held, None)
 
+    def forget_segment(self, log: Log, held: Held) -> tuple[Totals, list[Chunk]]:
+        self.unindexed.pop(held, None)
+        self.origins.unread.pop(held, None)
+        return log.disk.forget(held)
+
+    def forget_ended_runs(self) -> None:
+        """Let go of what is known of the runs that have nothing left here."""
+        if len(self.runs) > 1:
+            present = {self.run, *(chunk.run for chunk in self.leased_chunks())}
+            present.update(held.run for log in (self.live, self.dead) for held in log.disk.segments)
+            for run in [run for run in self.runs.values() if run not in present]:
+                del self.runs[run.id]
+                self.origins.forget(run)
+                self.live.forget_run(run)
+                self.dead.forget_run(run)
+
     def lose(self, log: Log, held: Held, way: Exit, known: Sequence[Chunk] = ()) -> None:
         """Count out a segment's queued entries. `known` is what could be read of those only on disk."""
         log.note_loss(held, way)
         ranges = [(start, end) for part in (held.unread, held.delayed) for start, end, _ in part]
-        stored, cached = log.disk.forget(held)
-        self.unindexed.pop(held, None)
+        self.leaving = log, way, held.stored
+        stored, cached = self.forget_segment(log, held)
         details = [
             chunk.slice(start, end)
             for chunk in known

@@ -1,17 +1,19 @@
 """The operations that take entries out, or lease them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from spillq._buffer import moves
 from spillq._buffer.backlog import Held
 from spillq._buffer.chunk import Chunk, Position
 from spillq._buffer.grants import Grant
-from spillq._buffer.log import Log, Way
+from spillq._buffer.log import Log
 from spillq._buffer.orders import Steps, Task
-from spillq._buffer.state import State
+from spillq._buffer.state import Pin, State
 from spillq._records import DropReason
 
+_UNWRITTEN_DEAD = 4 << 20  # memory that dead letters may take while they wait for the disk
 RETRY_READ = 0.5  # seconds before a store that failed to be read is asked again
 
 
@@ -25,8 +27,10 @@ class Request(NamedTuple):
 
 def position_of_id(state: State, entry_id: str) -> Position | None:
     run_id, _, number = str(entry_id).rpartition("-")
+    if not number.isdecimal() or len(number) >= 20:
+        return None
     run = state.runs.get(run_id)
-    return (run, int(number)) if run and number.isdecimal() and len(number) < 20 else None
+    return state.origins.position_of(run_id, int(number)) or (run and (run, int(number)))
 
 
 def positions_of_ids(state: State, ids: Iterable[str]) -> list[Position]:
@@ -34,8 +38,41 @@ def positions_of_ids(state: State, ids: Iterable[str]) -> list[Position]:
     return sorted(filter(None, {position_of_id(state, entry_id) for entry_id in ids}))
 
 
+def await_merge(state: State) -> Steps[None]:
+    while state.merging and not (yield from state.orders.finish(Task.MEASURE)).error:
+        pass
+
+
+def pin(state: State) -> Steps[Pin]:
+    yield from await_merge(state)
+    state.pins.add(held := Pin())
+    return held
+
+
+def look_up(state: State, ids: Sequence[str]) -> Steps[tuple[list[Position], Pin]]:
+    """As `positions_of_ids`, for ids that may be anywhere. The positions hold for as long as the pin."""
+    pinned = yield from pin(state)
+    if state.origins.unread:
+        positions = (position_of_id(state, entry_id) for entry_id in ids)
+        known = all(it and (it[0] is state.run or state.live.disk.find(*it)) for it in positions)
+        if not known and (error := (yield from state.orders.finish(Task.ORIGINS)).error):
+            raise error
+    return positions_of_ids(state, ids), pinned
+
+
+def bound_dead_letters(state: State) -> Steps[None]:
+    """Wait for the disk if too many dead letters are in memory."""
+    log = state.dead
+    if not state.stored:
+        state.shed_memory(0)
+    elif log.memory.cost > _UNWRITTEN_DEAD and (yield from state.orders.finish(Task.SETTLE)).error:
+        moves.drop_unwritten(state, log, log.spill_point(log.memory.cost - _UNWRITTEN_DEAD // 2))
+
+
 def begin_consuming(state: State) -> Steps[None]:
     state.ensure_open()
+    if state.dead.unwritten_cost > _UNWRITTEN_DEAD:  # those that a codec refused
+        yield from bound_dead_letters(state)
     first_time, state.consumed_at = state.consumed_at is None, state.now
     if first_time and state.claimable and not state.shared:
         yield from state.orders.finish(Task.CLAIM, False)
@@ -133,19 +170,6 @@ def _has_claimed_past(state: State, held: Held) -> bool:
     return bool(later and later.run == held.run and later.claimed)
 
 
-def pop(state: State, request: Request, *, durably: bool = True) -> Steps[list[Chunk]]:
-    grant = Grant()
-    chunks = yield from lease(state, grant, request, 0.0)  # what an interrupt leaves in it goes straight back
-    for chunk in list(grant.held.chunks):
-        state.leases.remove(grant, chunk)
-        state.retire(state.live, chunk, Way.CONSUMED)
-    if chunks and durably:
-        yield from state.commit_if_writing_through()
-    elif chunks and state.write_through:
-        state.orders.ask(Task.COMMIT)
-    return chunks
-
-
 def locate(state: State, log: Log, position: Position) -> Steps[Chunk | None]:
     """Bring one queued entry into memory, delayed or not, and return it still queued."""
     run, seq = position
@@ -156,10 +180,11 @@ def locate(state: State, log: Log, position: Position) -> Steps[Chunk | None]:
     return found.slice(seq, seq + 1) if found else None
 
 
-def lease_ids(state: State, grant: Grant, ids: Iterable[str], expires_after: float) -> Steps[list[Chunk]]:
+def lease_ids(state: State, grant: Grant, ids: Sequence[str], expires_after: float) -> Steps[list[Chunk]]:
     try:
         yield from begin_consuming(state)
-        for position in positions_of_ids(state, ids):
+        positions, _pin = yield from look_up(state, ids)
+        for position in positions:
             if part := (yield from locate(state, state.live, position)):
                 state.ensure_open()
                 state.take(grant, part)
@@ -171,9 +196,9 @@ def lease_ids(state: State, grant: Grant, ids: Iterable[str], expires_after: flo
 
 def discard(state: State, entry_id: str) -> Steps[bool]:
     state.ensure_open()
-    position = position_of_id(state, entry_id)
-    part = (yield from locate(state, state.live, position)) if position else None
+    positions, _pin = yield from look_up(state, [entry_id])
+    part = (yield from locate(state, state.live, positions[0])) if positions else None
     if part:
         state.evict(state.live, part, DropReason.DISCARDED)
-        yield from state.commit_if_writing_through()
+        yield from state.settle_if_writing_through()
     return part is not None

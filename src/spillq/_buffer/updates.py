@@ -48,8 +48,7 @@ class Updates:
     def collect_drained(self, log: Log) -> None:
         """Under the lock, let go of the segments with nothing left in them."""
         for held in list(log.disk.drained):
-            log.disk.forget(held)
-            self._state.unindexed.pop(held, None)
+            self._state.forget_segment(log, held)
             self.delete(held)
 
     def collect_marks(self, log: Log) -> None:
@@ -58,25 +57,46 @@ class Updates:
             self.pending[held.key] = _marks_update(held, Then.KEEP)
         log.disk.dirty.clear()
 
-    def collect_leaving(self, log: Log, *, adopted: bool) -> None:
-        """Under the lock, hand over the segments that this process has no more use for."""
+    def collect_leaving(self, log: Log) -> None:
+        """Under the lock, give a shared store the segments that this process has no more use for."""
         state = self._state
         idle = self._is_idle(log)
         if log.dead and not idle:
             return
-        if state.shared and (last := log.disk.find(log.run, log.resident)) and last.stored:
+        if (last := log.disk.find(log.run, log.resident)) and last.stored:
             state.spill(log, last.end)  # or its spilled part would wait for the rest
         for held in list(log.disk.segments):
-            leaving = (state.shared and (idle or not held.claimed)) or (adopted and held.claimed)
-            if leaving and held.live:
-                cached = log.disk.cached(held) if idle else []
-                if held.live.entries == held.stored.entries + sum(map(len, cached)):
-                    unsaved = held in log.disk.dirty or held.key in self.pending
-                    self.pending[held.key] = (
-                        _marks_update(held, Then.RELEASE) if unsaved else Update(held, Then.RELEASE)
-                    )
-                    state.lose(log, held, Way.HANDED_OVER)
-                    state.claimable |= not log.dead
+            unused = (
+                log.disk.is_all_queued(held)
+                if idle
+                else not held.claimed and held.live.entries == held.stored.entries
+            )
+            if unused and held.live:
+                self._hand_over(log, held)
+
+    def collect_for_consumer(self, *, out_of_room: bool) -> None:
+        """Under the lock, hand over what a process that only produces has adopted or stored.
+
+        What it has stored itself goes once that has filled a segment, or the disk. A run goes whole or not
+        at all.
+        """
+        state, live = self._state, self._state.live
+        if state.consumed_at is not None or state.dead_readers or state.moves:
+            return
+        own = sum(not held.claimed for held in live.disk.segments)
+        with_own = (own > 1 or out_of_room) and not (live.may_lack_copies or state.dead.unwritten_cost)
+        if with_own:
+            state.spill(live, live.written)
+        for log in (live, state.dead):
+            self.collect_drained(log)
+            for held in [held for held in log.disk.segments if held.claimed or with_own]:
+                self._hand_over(log, held)
+
+    def _hand_over(self, log: Log, held: Held) -> None:
+        unsaved = held in log.disk.dirty or held.key in self.pending
+        self.pending[held.key] = _marks_update(held, Then.RELEASE) if unsaved else Update(held, Then.RELEASE)
+        self._state.lose(log, held, Way.HANDED_OVER)
+        self._state.claimable |= not log.dead
 
     def _is_idle(self, log: Log) -> bool:
         state = self._state
@@ -109,7 +129,7 @@ class Updates:
             data = encode_marks(
                 held.key, update.marks, state.clock.monotonic(), state.follow_wall_clock(), cipher
             )
-            if len(data) > max(state.budget.available, 0) + held.stored_bytes // 32:  # keep the disk limit
+            if len(data) > max(state.budget.unreserved, 0) + held.stored_bytes // 32:  # keep the disk limit
                 brief = [
                     (start, end, mark if isinstance(mark, Settled) else replace(mark, error=None))
                     for start, end, mark in update.marks

@@ -30,14 +30,23 @@ def payloads_of(chunk: Chunk, codec: Codec[Any] | None) -> list[Any]:
     return values
 
 
+def readable_payloads_of(chunk: Chunk, codec: Codec[Any] | None) -> list[Any]:
+    """As `payloads_of`, with what is stored in place of each that cannot be decoded."""
+    values = payloads_of(chunk, codec)
+    if not any(type(value) is Undecodable for value in values):
+        return values
+    stored = readable_payloads_of(chunk, None) if codec else chunk.payloads
+    return [raw if type(value) is Undecodable else value for value, raw in zip(values, stored, strict=True)]
+
+
 def entries_of(
     chunk: Chunk, payloads: Sequence[Any], epoch: float, state: EntryState, owner: str | None = None
 ) -> Iterator[Entry[Any]]:
     note = chunk.note
     not_before = note.not_before + epoch if state == "delayed" else None
     epoch = epoch if chunk.epoch is None else chunk.epoch
-    for seq, payload, data, meta, time in zip(
-        range(chunk.start, chunk.end), payloads, chunk.payloads, chunk.metas, chunk.times, strict=True
+    for name, payload, data, meta, time in zip(
+        chunk.ids(), payloads, chunk.payloads, chunk.metas, chunk.times, strict=True
     ):
         labels = payload, key_of(meta), attrs_of(meta), meta.events if meta else 1, len(data)
         if meta and meta.death:
@@ -49,7 +58,7 @@ def entries_of(
         else:
             progress = unpack(note.progress) if note.progress else None
             history = time + epoch, note.attempts, note.error, progress
-            yield Entry(entry_id(chunk.run.id, seq), *labels, *history, state, owner, not_before)
+            yield Entry(name, *labels, *history, state, owner, not_before)
 
 
 class _LostEntries(Sequence[LostEntry]):
@@ -57,7 +66,7 @@ class _LostEntries(Sequence[LostEntry]):
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         self._columns = [
-            (chunk.run.id, chunk.start, chunk.metas[chunk.start - chunk.base : chunk.end - chunk.base])
+            (*chunk.id_range, chunk.metas[chunk.start - chunk.base : chunk.end - chunk.base])
             for chunk in sorted(chunks, key=lambda chunk: chunk.position)
         ]
         self._entries: list[LostEntry] | None = None
@@ -80,8 +89,8 @@ class _LostEntries(Sequence[LostEntry]):
                     attrs_of(meta),
                     meta.events if meta else 1,
                 )
-                for run, start, metas in self._columns
-                for seq, meta in enumerate(metas, start)
+                for run, numbers, metas in self._columns
+                for seq, meta in zip(numbers, metas, strict=True)
             ]
         return self._entries[index]
 

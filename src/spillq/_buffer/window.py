@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
-from spillq._buffer.chunk import ENTRY_OVERHEAD, Chunk, Meta
+from spillq._buffer.chunk import Chunk, Meta
 from spillq._buffer.keys import KeyIndex
 from spillq._buffer.log import Way
+from spillq._buffer.room import room_of, terms_of
 from spillq._buffer.state import State
 from spillq._threads import RLock
 
@@ -82,19 +83,6 @@ class Window:
                 return True
         return bool(self.lock.acquire())
 
-    def push_keyed(self, data: bytes, meta: Meta, cost: int, handle: bytes, now: float) -> int | None:
-        """Under the lock, add an entry whose key is new. Return its number, or None if it needs a turn."""
-        keys = self.keys
-        if cost > self.room or now >= self.until or not keys or handle in keys.positions:
-            return None
-        self.room -= cost
-        seq = self.next_seq
-        self.next_seq = seq + 1
-        self.metas += (meta,)
-        self.payloads.append(data)
-        keys.add(handle, (self.run, seq))
-        return seq
-
     def pending(self, state: State) -> int:
         """Under the lock, the number of pending entries, with the quick calls that are not yet counted."""
         tail = state.live.memory.tail
@@ -115,7 +103,7 @@ class Window:
         self.is_open = False
 
     def open(self, state: State) -> None:
-        if state.write_through or state.closing:
+        if state.write_through or state.closing or state.late_pushes:
             return
         self.is_open = True
         memory = state.live.memory
@@ -127,15 +115,8 @@ class Window:
             self._open_for_pops(state)
 
     def _open_for_pushes(self, state: State) -> None:
-        settings, memory = state.settings, state.live.memory
-        tail = memory.tail
-        room = min(
-            settings.max_memory_bytes - state.memory_cost, state.budget.block_cost - memory.tail_intake
-        )
-        if settings.max_entries is not None:
-            room = min(room, (settings.max_entries - state.pending) * ENTRY_OVERHEAD)
-        if state.stored and not state.may_drop:
-            room = min(room, state.budget.most_cost() - state.live.unwritten_cost)
+        memory, tail = state.live.memory, state.live.memory.tail
+        room = min(room_of(state, terms_of(state)).cost, state.budget.block_cost - memory.tail_intake)
         self.keys = None if state.unindexed else state.keys
         self.payloads, self.metas, self.next_seq = tail.payloads, tail.metas, tail.end
         self.opened_at, self.until = state.now, state.now + _TIME_STEP

@@ -6,17 +6,22 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from spillq._buffer import moves
 from spillq._buffer.archive import Archive
-from spillq._buffer.orders import Task
+from spillq._buffer.budget import bytes_for
+from spillq._buffer.merger import Merger
+from spillq._buffer.orders import NoRoom, Purpose, Task
 from spillq._buffer.report import encode_report
 from spillq._buffer.shelves import Shelves, Turn
+from spillq._buffer.space import Space
+from spillq._buffer.standby import Standby
 from spillq._buffer.state import State
 from spillq._buffer.updates import Updates
-from spillq._buffer.writer import NoRoom, Writer
+from spillq._buffer.writer import Writer
 from spillq._errors import StoreError
 from spillq._records import DropReason
 from spillq._storage.cipher import Cipher
-from spillq._storage.protocol import SegmentGone, StoreSession
+from spillq._storage.protocol import Journaling, Reserving, SegmentGone, StoreSession
 
 _RETRY = 1.0  # seconds between a failing store's unasked tries
 _ERROR_WARNING_INTERVAL = 60.0
@@ -29,16 +34,25 @@ class Worker:
         self._archive = Archive(session, cipher, state.orders)
         self._updates = Updates(state, self._archive)
         self._shelves = Shelves(state, self._archive, self._updates, turn)
-        self._writer = Writer(state, self._archive, self._shelves, self._updates, turn)
+        self._space = Space(state, self._archive, self._shelves, self._updates, turn)
+        self._writer = Writer(state, self._archive, self._space, self._updates, turn)
+        self._merger = Merger(state, self._archive, self._shelves, self._updates, turn)
+        self.standby = None
+        if state.settings.sync_interval and isinstance(session, Journaling):
+            self.standby = Standby(state, self._archive, session, turn)
         self._tasks: dict[Task, Callable[..., Any]] = {
-            Task.WRITE: lambda: self._write(lambda: self._writer.write_batch(state.live)),
+            Task.WRITE: self._write_batch,
+            Task.RECOPY: self._replace_lost_copies,
             Task.COMMIT: self._commit,
+            Task.SETTLE: self._sync_written,
             Task.FLUSH: self._flush,
-            Task.ROOM: self._make_room,
+            Task.RESERVE: self._reserve,
+            Task.MEASURE: self._space.measure,
             Task.LOAD: self._shelves.load,
             Task.READ: self._shelves.read,
             Task.CLAIM: self._shelves.claim,
             Task.KEYS: self._shelves.index_keys,
+            Task.ORIGINS: self._shelves.index_origins,
             Task.CLOSE: self.close,
         }
         self.opened = self.stopped = False
@@ -46,19 +60,23 @@ class Worker:
         self._poll_at = self._retry_at = self._warn_at = -math.inf
         self._failed: Callable[..., Any] | None = None  # what `orders.error` came from
         state.shared = session.shared
+        if not state.may_drop and isinstance(session, Reserving):
+            state.budget.reserved = 0
 
     def open(self) -> None:
         state = self._state
         self._archive.call(lambda session: session.open(state.run.id, self._archive.key_id))
         self.opened = True
-        self._writer.measure()
+        self._space.measure()
 
     def recover(self) -> None:
         """Open, and adopt what earlier runs left."""
         try:
             self.open()
             self._shelves.claim(False)
+            self._merger.merge_some()  # here too, since a short job may end before the first upkeep does
             self._poll()
+            self._space.tend_reservation()
         finally:
             self._state.orders.busy_since = math.inf
 
@@ -93,13 +111,13 @@ class Worker:
             # Writing through would otherwise make and delete a file for each entry.
             drained = len(state.live.disk.drained) > state.write_through or bool(state.dead.disk.drained)
             tidy = marks or (may_write and (drained or state.shared))
+        if commit:
+            self._attempt(self._commit if state.settings.sync_interval is not None else self._sync_written)
         if now >= self._poll_at:
             self._poll_at = now + self._archive.session.poll_interval
             self._attempt(self._upkeep)
-        if commit:  # also after a poll, which may be so slow that the next is always due
-            self._attempt(self._commit if state.settings.sync_interval is not None else self._sync_written)
-        elif ahead:
-            self._attempt(self._tasks[Task.WRITE])
+        if ahead and (not commit or state.memory_cost > state.settings.max_memory_bytes):
+            self._attempt(self._write_ahead)
         if tidy:
             self._attempt(self._tidy, marks)
         with self._turn():
@@ -109,7 +127,7 @@ class Worker:
     def _commit_at(self) -> float:
         """When the oldest entry that is not durable has to be made so."""
         state = self._state
-        oldest = min(state.live.unsynced_since, state.dead.unsynced_since)
+        oldest = min(state.live.unsynced_since, state.dead.unsynced_since, state.moved_since)
         for log in (state.dead,) if state.settings.sync_interval is None else (state.dead, state.live):
             if log.unwritten_cost and (chunk := next(log.unwritten(state.leased_unwritten(log)), None)):
                 oldest = min(oldest, chunk.oldest)
@@ -129,19 +147,43 @@ class Worker:
             return result, None
         except Exception as cause:
             error = cause if isinstance(cause, StoreError) else StoreError(f"unexpected {cause!r}")
+            if action == self._reserve and isinstance(error, NoRoom):  # a limit, and not a fault
+                return None, error
             with self._turn():
-                orders.failed(error, time.monotonic() - orders.busy_since)
+                if state.shared and action == self._reserve:
+                    state.budget.reserved = None  # pushes go on in memory while a server is down
+                reading = state.shared or action in (self._shelves.load, self._shelves.read)
+                orders.failed(error, time.monotonic() - orders.busy_since, reading=reading)
                 self._failed, self._retry_at = action, state.now + _RETRY
                 state.report_changed = True
-                if state.now >= self._warn_at:
-                    self._warn_at = state.now + _ERROR_WARNING_INTERVAL
-                    state.warnings.append(f"the store is failing, and will be tried again: {error}")
+                self._warn(f"the store is failing, and will be tried again: {error}")
             return None, error
         finally:
             orders.busy_since = math.inf
 
+    def _warn(self, message: str) -> None:
+        state = self._state
+        if state.now >= self._warn_at:
+            self._warn_at = state.now + _ERROR_WARNING_INTERVAL
+            state.warnings.append(message)
+
     def _write(self, write: Callable[[], None]) -> None:
-        """Write; if a working store fails, look for what has changed and try once more."""
+        """Write live entries. One that is too large for the disk does not hold up those behind it."""
+        patient = True
+        while True:
+            try:
+                self._write_or_retry(write)
+                break
+            except StoreError as error:
+                if not ((patient or isinstance(error, NoRoom)) and self._pass_over_large_entry()):
+                    raise
+                patient = not self._state.shared  # each try may take a whole time-out
+        self._retry_at = -math.inf
+        if self.standby:
+            self.standby.clear()
+
+    def _write_or_retry(self, write: Callable[[], None]) -> None:
+        """If a working store fails, look for what has changed and try once more."""
         try:
             write()
         except NoRoom:
@@ -151,88 +193,141 @@ class Worker:
                 raise
             self._poll()
             write()
-        self._retry_at = -math.inf
 
-    def _commit(self) -> None:
+    def _pass_over_large_entry(self) -> bool:
+        state, log = self._state, self._state.live
+        with self._turn():
+            first = next(log.unwritten(state.leased_unwritten(log)), None)
+            large = first and state.budget.batch_cost < first.cost < log.unwritten_cost
+            if not (first and large and (state.may_drop or state.closing)) or first.start < state.requeued_to:
+                return False
+            log.pass_over(first)
+            return True
+
+    def _write_batch(self, purpose: Purpose) -> None:
+        self._write(lambda: self._writer.write_batch(self._state.live, purpose))
+
+    def _write_ahead(self) -> None:
+        """Prepare for a spill, or make the one that returning entries have made overdue."""
+        state, limit = self._state, self._state.settings.max_memory_bytes
+        overfull = state.memory_cost > limit
+        self._write_batch(Purpose.SPILL if overfull else Purpose.COPY)
+        if overfull and state.live.may_lack_copies:
+            self._replace_lost_copies()
+            with self._turn():
+                end = min(state.live.spill_point(state.memory_cost - limit), state.live.written)
+                state.spill(state.live, end, dropping=state.may_drop)
+                if state.live.resident < end and (error := state.lack_of_copies()):
+                    raise error
+
+    def _commit(self, purpose: Purpose = Purpose.COPY) -> None:
         state = self._state
         with self._turn():
             end = state.live.next_seq
         try:
-            self._write(lambda: self._writer.write_to(state.live, end))
+            self._write(lambda: self._writer.write_to(state.live, end, purpose))
         finally:
-            self._sync_written()
+            self._tidy(True, sync=True, purpose=purpose)
 
     def _sync_written(self) -> None:
         self._tidy(True, sync=True)
 
-    def _replace_lost_copies(self) -> None:
-        if self._state.live.has_lost_copies and not self._state.shared:
+    def _replace_lost_copies(self, *, last_chance: bool = False) -> None:
+        if self._state.live.may_lack_copies:
             with suppress(StoreError):  # the entries are still in memory, and the next poll tries again
                 self._delete_drained()  # a lost segment's name is used again
-                self._writer.recopy()
+                self._writer.recopy(last_chance=last_chance)
+            with self._turn():
+                if error := self._state.lack_of_copies():
+                    self._warn(f"{error}. A kill would lose them")
 
-    def _flush(self) -> None:
+    def _flush(self, purpose: Purpose) -> None:
         self._poll()
-        self._replace_lost_copies()
-        self._commit()
+        with suppress(StoreError):  # first, since on a full disk the commit needs their room
+            self._delete_drained()
+        try:
+            self._commit(purpose)
+        finally:
+            self._replace_lost_copies(last_chance=purpose is Purpose.FLUSH)
+        if self._state.live.disk.dirty:  # the notes of entries that were written again
+            self._sync_written()
         self._delete_drained()
 
-    def _tidy(self, marks: bool, *, sync: bool = False, adopted: bool = False) -> None:
-        """Store what has left. An entry that moved between the logs is made durable in its new one first."""
+    def _tidy(self, marks: bool, *, sync: bool = False, purpose: Purpose = Purpose.COPY) -> None:
+        """Store what has left or moved."""
+        with ExitStack() as last:  # whatever fails: a full disk must drain, and what was written be synced
+            if sync or marks:
+                last.callback(self._writer.sync)
+            last.callback(self._store_updates, marks)
+            if sync or (marks and self._state.moves):
+                self._finish_moves(purpose)
+
+    def _store_updates(self, marks: bool) -> None:
         state, updates = self._state, self._updates
+        if self.standby:
+            self.standby.clear()
         with self._turn():
             for log in (state.live, state.dead):
                 if len(log.disk.drained) > state.write_through or state.closing:
                     updates.collect_drained(log)
-                if state.shared or adopted:
-                    updates.collect_leaving(log, adopted=adopted)
+                if state.shared:
+                    updates.collect_leaving(log)
                 if marks:
                     updates.collect_marks(log)
-            moved = not self._are_moves_durable()
-        with ExitStack() as last:  # whatever fails: a full disk must drain, and what was written be synced
-            if sync or marks:
-                last.callback(self._writer.sync)
-            last.callback(updates.apply)
-            if moved and (sync or updates.pending):
-                self._write_moved()
+        updates.apply()
 
-    def _are_moves_durable(self) -> bool:
-        state = self._state
-        return not (state.requeued_to or state.dead.unwritten_cost or state.dead.unsynced_since < math.inf)
-
-    def _write_moved(self) -> None:
+    def _finish_moves(self, purpose: Purpose) -> None:
+        """Make entries durable in the log that they moved to, and only then give up their old places."""
         state, requeued_to = self._state, -1
+        with self._turn():
+            begun, state.moved_since = list(state.moves), math.inf
+            if not (begun or state.requeued_to or state.dead.unwritten_cost):
+                return
         while requeued_to != state.requeued_to:  # a dead letter may be requeued before it is written
             requeued_to = state.requeued_to
-            self._writer.write_to(state.live, requeued_to)
+            self._writer.write_to(state.live, requeued_to, purpose)
             with self._turn():
                 end = state.dead.next_seq
-            try:
-                self._writer.write_to(state.dead, end)
-            except NoRoom:
-                with self._turn():  # dead letters never displace live entries
-                    state.evict_from_memory(state.dead, end, DropReason.DISK_FULL)
+            self._writer.write_to(state.dead, end, purpose)
         self._writer.sync()
         with self._turn():
+            moves.finish(state, begun)
             if state.requeued_to == requeued_to:
                 state.requeued_to = 0
 
     def _delete_drained(self) -> None:
-        state = self._state
+        if self.standby:
+            self.standby.clear()
         with self._turn():
-            if self._are_moves_durable():
-                self._updates.collect_drained(state.live)
+            self._updates.collect_drained(self._state.live)
         self._updates.apply()
-        self._writer.measure()
+        self._space.measure()
 
-    def _make_room(self, cost: int) -> None:
-        state = self._state
-        with suppress(NoRoom):
-            self._writer.write_to(state.live, state.live.next_seq)
-            self._writer.make_room(state.budget.bytes_for(cost), evict_live=False)
+    def _reserve(self, cost: int) -> None:
+        """Reserve room for a push, or raise NoRoom."""
+        state, space = self._state, self._space
+        if space.reserve(cost):
+            return
+        self._writer.write_to(
+            state.live, state.live.next_seq, Purpose.COPY
+        )  # they take less than they reserved
+        if space.reserve(cost):
+            return
+        if not state.shared and state.consumed_at is None and self._poll():
+            self._hand_over(out_of_room=True)
+        space.make_room(bytes_for(cost) - (state.budget.reserved or 0), (state.dead,))
+        if not space.reserve(cost):
+            raise NoRoom(f"the disk limit of {state.budget.limit} bytes leaves no room")
+
+    def _hand_over(self, *, out_of_room: bool) -> None:
+        if self.standby:
+            self.standby.clear()
+        with self._turn():
+            self._updates.collect_for_consumer(out_of_room=out_of_room)
+        self._updates.apply()
 
     def _poll(self) -> bool:
-        """Learn what others have done. Return whether one of them should have what was adopted."""
+        """Learn what others have done. Return whether one of them should have what this process holds."""
         state = self._state
         consuming = state.consumed_at is not None
         news = self._archive.call(lambda session: session.poll(consuming=consuming))
@@ -249,20 +344,28 @@ class Worker:
         state = self._state
         wanted = self._poll()
         if wanted:
-            self._tidy(False, adopted=True)
+            self._hand_over(out_of_room=False)
         elif state.claimable and state.consumed_at is not None and not state.shared:
             self._shelves.claim(False)
         if state.settings.max_age is not None:
             self._shelves.expire()
             cutoff_ms = int((state.cutoff + state.follow_wall_clock()) * 1000)
             for log in (state.live, state.dead) if state.shared else ():
-                while self._writer.trim(log, cutoff_ms, DropReason.EXPIRED):
+                while self._space.trim(log, cutoff_ms, DropReason.EXPIRED):
                     pass
         self._replace_lost_copies()
-        if state.live.disk.dirty or state.dead.disk.dirty:
+        if state.live.disk.dirty or state.dead.disk.dirty or state.moves:
             self.look_at = min(self.look_at, state.now + state.write_delay)
         self._delete_drained()
-        if not (state.live.unwritten_cost or state.live.disk.stored) or state.shared:
+        self._merger.merge_some()
+        self._space.tend_reservation()
+        with self._turn():
+            state.budget.lower_ceiling()
+            state.forget_ended_runs()
+        if (
+            not (state.live.unwritten_cost or state.dead.unwritten_cost or state.live.disk.stored)
+            or state.shared
+        ):
             state.orders.error = None
         self._publish()
 

@@ -1,74 +1,79 @@
-"""The worker's writing: batches of blocks, and the disk room for them."""
+"""The worker's writing: batches of blocks, and what each may cost in room."""
 
 import math
 from contextlib import suppress
 
 from spillq._buffer.archive import Archive
-from spillq._buffer.backlog import Held
-from spillq._buffer.blocks import unsettled_parts
-from spillq._buffer.budget import PAGE
+from spillq._buffer.budget import PAGE, cost_for
 from spillq._buffer.chunk import Chunk, cost_of
 from spillq._buffer.log import Log
-from spillq._buffer.shelves import Shelves, Turn
+from spillq._buffer.orders import NoRoom, Purpose
+from spillq._buffer.shelves import Turn
+from spillq._buffer.space import Space
 from spillq._buffer.state import State
 from spillq._buffer.updates import Updates
 from spillq._errors import StoreError
-from spillq._records import DropReason
 from spillq._storage.frame import Effort
 from spillq._storage.protocol import Block, OverLimit, Segment, SegmentKey
-
-_FOREVER_MS = 1 << 62
 
 _FAR_BEHIND = 12 << 20  # bytes of memory that wait to be written
 _MOST_SEGMENT_ENTRIES = 100_000  # these bound the work of reading, and the loss from evicting, one segment
 _MOST_SEGMENT_WRITES = 2_000
 
 
-class NoRoom(StoreError):
-    """The disk limit leaves no room, and nothing more may be evicted."""
-
-
 class Writer:
-    def __init__(
-        self, state: State, archive: Archive, shelves: Shelves, updates: Updates, turn: Turn
-    ) -> None:
+    def __init__(self, state: State, archive: Archive, space: Space, updates: Updates, turn: Turn) -> None:
         self._state = state
         self._archive = archive
-        self._shelves = shelves
+        self._space = space
         self._updates = updates
         self._turn = turn
-        self._unmeasured = 0  # bytes written since the disk was last measured
         self._writes = {False: 0, True: 0}  # to each log's growing segment
 
-    def write_to(self, log: Log, end: int) -> None:
+    def write_to(self, log: Log, end: int, purpose: Purpose) -> None:
         while log.written < end:
-            self.write_batch(log)
+            self.write_batch(log, purpose)
 
-    def write_batch(self, log: Log) -> None:
+    def write_batch(self, log: Log, purpose: Purpose) -> None:
         state = self._state
         with self._turn():
             planned = log.begin_write(state.leased_unwritten(log), state.budget.batch_cost)
             behind = state.orders.is_outrun() or log.unwritten_cost > _FAR_BEHIND
         if planned:
-            self._write(log, planned, behind=behind)
+            self._write(log, planned, purpose, behind=behind)
+            self._space.tend_reservation()
 
-    def recopy(self) -> None:
-        """Write again the entries in memory whose copies were lost, as far as that evicts nothing."""
-        state, log = self._state, self._state.live
-        while state.budget.fits(log.unwritten_cost + 1):
+    def recopy(self, *, last_chance: bool) -> None:
+        """Write the entries in memory that have no copy, newest first, as far as that evicts nothing.
+
+        Until their last chance they leave the room that an eviction frees, or they would only be evicted
+        again, and cut the newer entries into tiny segments.
+        """
+        state, log, budget = self._state, self._state.live, self._state.budget
+        below = log.written
+        while True:
             with self._turn():
-                room = state.budget.most_cost() - log.unwritten_cost
-                leased = (chunk for _, chunk in state.leases.chunks())
-                planned = log.begin_recopy(leased, min(room, state.budget.batch_cost))
-                if not planned or sum(chunk.cost for chunk in planned) > room:
-                    log.end_write(planned, None)
+                spare = budget.unreserved - (0 if last_chance else 2 * budget.segment_bytes)
+                room = cost_for(spare) - log.unwritten_cost
+                if room <= 0:
                     return
+                planned = log.begin_recopy(state.leased_chunks(), min(room, budget.batch_cost), below)
+                if not planned:
+                    return
+                below, cost = planned[0].start, sum(chunk.cost for chunk in planned)
+                if cost > room and not last_chance:
+                    log.end_write(planned, None)
+                    continue
                 log.growing = None
-            self._write(log, planned, behind=False)
+            try:
+                self._write(log, planned, Purpose.RECOPY, behind=False)
+            except StoreError:
+                if cost <= budget.batch_cost:  # a large entry costs only itself
+                    raise
             self.sync()
-            self.measure()
+            self._space.measure()
 
-    def _write(self, log: Log, planned: list[Chunk], *, behind: bool) -> None:
+    def _write(self, log: Log, planned: list[Chunk], purpose: Purpose, *, behind: bool) -> None:
         state = self._state
         segment = None
         try:
@@ -79,24 +84,46 @@ class Writer:
             blocks = self._archive.encode(
                 key, self._archive.key_id, planned, epoch, block_cost, effort, hurry=behind
             )
+            size = sum(len(block.data) + PAGE for block in blocks)
             while segment is None:
                 with suppress(OverLimit):  # another host took the room first
-                    segment = self._append(log, blocks)
+                    segment = self._append(log, blocks, size, self._find_room(log, size + 6 * PAGE, purpose))
         finally:
             with self._turn():
                 self._finish(log, planned, segment)
 
-    def _append(self, log: Log, blocks: list[Block]) -> Segment:
-        state = self._state
-        size = sum(len(block.data) + PAGE for block in blocks)
+    def _find_room(self, log: Log, size: int, purpose: Purpose) -> int | None:
+        """Return the limit that the store is to check, or raise NoRoom."""
+        state, budget, space = self._state, self._state.budget, self._space
+        moving = log.dead or bool(state.requeued_to)
+        if purpose is Purpose.RECOPY:
+            space.make_room(size)
+            return budget.limit
+        if not (state.may_drop or moving):
+            if (size := size - (budget.reserved or 0)) <= 0:
+                return None
+            size -= budget.kept_back  # marks may have taken what these entries were promised
+        elif log.dead or (purpose is Purpose.FLUSH and budget.is_squeezed):
+            size -= budget.kept_back // 2  # a few entries are not worth a segment
         try:
-            self.make_room(size + 6 * PAGE, evict_live=state.may_drop and not log.dead)
+            space.make_room(size, self._victims(log, purpose), urgent=purpose is not Purpose.COPY)
         except NoRoom:
-            if state.may_drop or log.dead:
+            if not moving:
                 raise
-            # Marks have taken the room that these entries were promised, so they use what is kept back.
-            self.make_room(size + 6 * PAGE - state.budget.segment_bytes // 2, evict_live=False)
-        held = log.growing
+            # The entries take room twice until a whole segment of them has moved.
+            space.make_room(size - budget.kept_back // 2 - budget.segment_bytes)
+            return None
+        return budget.limit
+
+    def _victims(self, log: Log, purpose: Purpose) -> tuple[Log, ...]:
+        """What may be evicted for a write."""
+        state = self._state
+        if purpose is Purpose.COPY and state.requeued_to:
+            return ()
+        return (state.dead, state.live) if state.may_drop and not log.dead else (state.dead,)
+
+    def _append(self, log: Log, blocks: list[Block], size: int, limit: int | None) -> Segment:
+        state, held = self._state, log.growing
         grows = (
             held is not None
             and not held.gone
@@ -106,8 +133,18 @@ class Writer:
             and cost_of(held.written) < 8 * state.budget.segment_bytes
             and self._writes[log.dead] < _MOST_SEGMENT_WRITES
         )
-        onto, limit = held.key if held and grows else None, state.budget.limit
-        segment = self._archive.call(lambda it: it.append(blocks, dead=log.dead, onto=onto, limit=limit))
+        onto = held.key if held and grows else None
+
+        def append() -> Segment:
+            return self._archive.call(lambda it: it.append(blocks, dead=log.dead, onto=onto, limit=limit))
+
+        try:
+            segment = append()
+        except StoreError:
+            if limit is not None or log.dead or state.requeued_to or not self._space.can_lend:
+                raise
+            with self._space.lent():
+                segment = append()
         if segment.key == onto:
             self._writes[log.dead] += 1
         else:
@@ -121,7 +158,7 @@ class Writer:
         log.end_write(planned, segment)
         if segment:
             growth = max(log.disk.stored_bytes - before, 0)
-            state.budget.used += growth
+            self._space.count_written(growth)
             state.ledger.count_written(sum(chunk.cost for chunk in planned), growth)
             state.orders.error = None
             state.changed = state.report_changed = True
@@ -129,104 +166,8 @@ class Writer:
                 state.spill(log, log.written)
             state.rebalance()
 
-    def measure(self) -> None:
-        usage = self._archive.call(lambda session: session.usage())
-        with self._turn():
-            self._state.budget.update(usage)
-        self._unmeasured = 0
-
-    def make_room(self, size: int, *, evict_live: bool) -> None:
-        """Free disk space, cheapest loss first, until `size` bytes fit. Otherwise raise NoRoom."""
-        budget = self._state.budget
-        # Far from the limit, the last poll's figure will do; measuring gives up the GIL many times.
-        self._unmeasured += size
-        if not self._state.shared and self._unmeasured <= min(
-            budget.available // 64, budget.segment_bytes // 2
-        ):
-            return
-        while True:
-            self.measure()
-            if size <= budget.available:
-                return
-            hopeless = size > budget.available + budget.used
-            if hopeless or not self._free_something(evict_live=evict_live):
-                raise NoRoom(f"the disk limit of {budget.limit} bytes leaves no room for {size} more")
-
-    def _free_something(self, *, evict_live: bool) -> bool:
-        state = self._state
-        with self._turn():
-            drained = bool(state.live.disk.drained)
-            self._updates.collect_drained(state.live)
-        freed = (
-            drained
-            or self._evict_oldest(state.dead)
-            or self._compact()
-            or (evict_live and self._evict_oldest(state.live))
-        )
-        before = len(self._updates.pending)
-        try:
-            self._updates.apply()
-        except StoreError:
-            if any(update.held.gone for update in self._updates.pending.values()):
-                raise  # evicting more would lose entries and free nothing
-        return freed or len(self._updates.pending) < before
-
-    def _evict_oldest(self, log: Log) -> bool:
-        """Evict the lane's oldest segment of this kind, whichever process holds it."""
-        own = log.disk.segments[0] if log.disk.segments else None
-        before_ms = int((own.newest + self._state.follow_wall_clock()) * 1000) if own else _FOREVER_MS
-        if own and self._state.shared and not own.claimed:
-            before_ms += 2  # stored times are rounded up, and what was handed over is older
-        if self.trim(log, before_ms, DropReason.DISK_FULL):
-            return True
-        if own:
-            self._shelves.evict(log, own, DropReason.DISK_FULL)
-        return own is not None
-
-    def trim(self, log: Log, before_ms: int, reason: DropReason) -> bool:
-        state = self._state
-        lost = self._archive.call(lambda session: session.trim(dead=log.dead, before_ms=before_ms))
-        if lost:
-            with self._turn():
-                state.ledger.recovered += lost.entries
-                state.count_out(log, lost, reason, ())
-        return lost is not None
-
-    def _compact(self) -> bool:
-        """Rewrite one segment that is mostly settled, as reading memory first leaves them."""
-        state, log = self._state, self._state.live
-        with self._turn():
-            held = next(filter(_is_sparse, log.disk.segments), None)
-            if not held:
-                return False
-            held.compacted = held.live
-            marks = held.marks.copy()
-            self._updates.collect_marks(log)
-            if log.growing is held:
-                log.growing = None
-        with suppress(StoreError):  # eviction is the way out that needs no space
-            self._updates.apply()  # first, or after a kill the removed entries would count as lost
-            blocks: list[Block] = []
-            budget, epoch = state.budget, state.follow_wall_clock()
-            for chunks in self._archive.read_all(held, budget.read_cost, epoch, with_payloads=True):
-                kept = [
-                    part for chunk in chunks for part in unsettled_parts(chunk, marks, chunk.start, chunk.end)
-                ]
-                blocks += self._archive.encode(
-                    held.key, held.key_id, kept, epoch, budget.block_cost, Effort.NORMAL
-                )
-            if blocks:
-                stored_bytes = self._archive.call(lambda session: session.rewrite(held.key, blocks))
-                with self._turn():
-                    log.disk.resize(held, stored_bytes)
-                    state.ledger.disk_written_bytes += stored_bytes
-        return True
-
     def sync(self) -> None:
         state = self._state
         self._archive.call(lambda session: session.sync())
-        state.live.unsynced_since = state.dead.unsynced_since = math.inf
-
-
-def _is_sparse(held: Held) -> bool:
-    return held.stored_bytes > 8 * PAGE and 2 * cost_of(held.live) < cost_of(held.compacted or held.written)
+        with self._turn():
+            state.live.unsynced_since = state.dead.unsynced_since = math.inf

@@ -1,6 +1,7 @@
 """Pushing the lines of files and pipes into a buffer."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,9 +11,10 @@ from spillq._cli import output
 from spillq._cli.lines import LineCutter, is_regular, read_lines
 from spillq._cli.output import warn
 from spillq._cli.stopping import Stop
-from spillq._errors import BufferFull, ConfigError
+from spillq._errors import BufferFull, ConfigError, StoreError
 
-_LOOK = 0.2  # seconds between a blocked push's looks at signals
+_LOOK = 0.02  # seconds between a blocked push's looks at signals, and at whether waiting can help
+_QUIET_WAIT = 5.0  # seconds of waiting for room after which it says why
 _STDIN = 0
 
 
@@ -28,21 +30,19 @@ def push_files(buffer: RetryBuffer[bytes], files: tuple[str, ...], stop: Stop) -
     if longest < 1:
         raise ConfigError(f"max_memory_bytes={settings.max_memory_bytes} holds no line; is the unit missing?")
     sizes = [os.path.getsize(name) for name in files if name != "-" and is_regular(name)]
+    feeder = _Feeder(buffer, stop)
     with output.progress("Reading", sum(sizes), wanted=len(sizes) == len(files)) as advance:
         for name in files:
-            shown, taken = "standard input" if name == "-" else name, 0
+            shown, feeder.taken = "standard input" if name == "-" else name, 0
             try:
                 with _opened(name) as descriptor:
                     for lines in read_lines(descriptor, LineCutter(shown, longest), stop):
-                        pushed = _push(buffer, lines, stop)
-                        taken += pushed
-                        if pushed < len(lines):
-                            raise BufferFull("the buffer is full")
+                        feeder.push(lines)
                         advance(sum(map(len, lines), len(lines)) if sizes else 0)
                     if stop and is_regular(descriptor):
                         raise InterruptedError("it was told to stop")
             except (OSError, BufferFull) as error:
-                warn(f"input ended after line {taken:,} of {shown}: {error}")
+                warn(f"input ended after line {feeder.taken:,} of {shown}: {error}")
                 return False
     return True
 
@@ -57,15 +57,37 @@ def _opened(name: str) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _push(buffer: RetryBuffer[bytes], lines: list[bytes], stop: Stop) -> int:
-    """Return how many were taken: all, unless the buffer is full and there is to be no more waiting."""
-    blocking, taken = buffer.settings.when_full == "block", 0
-    while True:
-        try:
-            buffer.push_many(lines[taken:] if taken else lines, wait=_LOOK if blocking else None)
-        except BufferFull as error:
-            taken += error.accepted
-            if stop or not blocking:
-                return taken
-        else:
-            return len(lines)
+class _Feeder:
+    def __init__(self, buffer: RetryBuffer[bytes], stop: Stop) -> None:
+        self.taken = 0
+        self._buffer = buffer
+        self._stop = stop
+        self._blocking = buffer.settings.when_full == "block"
+        self._said: set[str] = set()
+
+    def push(self, lines: list[bytes]) -> None:
+        """Take them all, or raise BufferFull if there is to be no more waiting."""
+        buffer, began, in_memory = self._buffer, time.monotonic(), False
+        while True:
+            try:
+                wait = _LOOK if self._blocking else None
+                buffer._engine.run(buffer._push_many(lines, None, 1, wait, or_in_memory=in_memory))
+            except (BufferFull, StoreError) as error:
+                self.taken += error.accepted
+                lines = lines[error.accepted :]
+                # With nothing left to deliver, no amount of waiting makes room.
+                if not in_memory and (isinstance(error, StoreError) or (self._blocking and not len(buffer))):
+                    in_memory = True
+                    self._say_once("lines that the disk cannot take are sent from memory", error)
+                elif self._stop or not self._blocking:
+                    raise
+                elif time.monotonic() - began > _QUIET_WAIT:
+                    self._say_once("the input waits for the endpoint to take what came before", error)
+            else:
+                self.taken += len(lines)
+                return
+
+    def _say_once(self, message: str, cause: Exception) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warn(f"{message}, since {cause}")

@@ -97,12 +97,12 @@ def deliver_and_close(forwarder: Forwarder[Any], location: str, wait: float | No
     buffer.close()
     stats, status = buffer.stats(), forwarder.status()
     remaining = stats.memory_entries + stats.disk_entries + stats.leased_entries
-    if is_url(location):  # what was handed to a server is no longer in this process's books
-        assert buffer._engine.store
-        try:
-            remaining = summarize_lane(buffer._engine.store, buffer.settings.name).entries
-        except StoreError:
-            remaining += stats.handed_over
+    assert buffer._engine.store
+    try:  # the books leave out what was handed to a server, and what could not be taken over
+        lane = summarize_lane(buffer._engine.store, buffer.settings.name)
+        remaining = lane.entries if is_url(location) else max(remaining, lane.stranded_entries)
+    except (StoreError, OSError):
+        remaining += stats.handed_over
     return Account(
         location=location,
         lane=buffer.settings.name,

@@ -12,6 +12,7 @@ from spillq._buffer.lease import Lease, LeaseBase
 from spillq._buffer.orders import Steps
 from spillq._delivery.courier import Courier, Flight
 from spillq._delivery.scrubbing import scrub
+from spillq._errors import StoreError
 from spillq._ranges import RangeMap
 from spillq._records import Totals
 from spillq._settings import Duration
@@ -32,7 +33,8 @@ class BatchBase(LeaseBase[T]):
         """The same for batches of the same entries, also after a restart: an idempotency key."""
         runs: dict[str, RangeMap[Any]] = {}
         for chunk in self._chunks:
-            runs.setdefault(chunk.run.id, RangeMap()).set(chunk.start, chunk.end, True)
+            run, numbers = chunk.id_range
+            runs.setdefault(run, RangeMap()).set(numbers.start, numbers.stop, True)
         spans = (f"{run}:{start}:{end}" for run in sorted(runs) for start, end, _ in runs[run])
         return xxh3_128_hexdigest(" ".join(spans).encode())
 
@@ -76,3 +78,11 @@ class Batch(BatchBase[T], Lease[T]):
 
     For an API that answers for each item, settle a part with `ack`, `release`, `fail` or `dead_letter`.
     """
+
+
+def ack_part(batch: Batch[Any], entries: Part) -> bool:
+    """For our own senders, which go on whatever the disk does. False if the forwarder has closed."""
+    try:
+        return bool(batch.ack(entries=entries))
+    except StoreError:  # the ack has taken effect all the same
+        return True

@@ -204,6 +204,8 @@ class Courier:
             else:
                 self.policy.declined(flight.attempt, state.now)
             yield from self.ack(state, flight, None)
+        except StoreError:  # the settling has taken effect, and the buffer has said why it is not durable
+            pass
         finally:
             self.land(state, flight, value)
 

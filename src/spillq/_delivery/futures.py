@@ -20,6 +20,8 @@ Ending = Literal["delivered", "dead", "dropped", "unsent"]
 _ELSEWHERE: dict[Exit, str] = {
     Way.CONSUMED: "another consumer took it",
     Way.HANDED_OVER: "it was handed over to the shared store",
+    Way.MERGED: "it is part of an earlier run's backlog, which was rewritten",
+    Way.TAKEN_BACK: "its push raised",
 }
 
 

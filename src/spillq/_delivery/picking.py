@@ -9,7 +9,6 @@ from spillq._buffer.grants import Grant
 from spillq._buffer.orders import Steps
 from spillq._buffer.state import State
 from spillq._delivery.policy import MOST_REACH, Attempt, Policy
-from spillq._records import entry_id
 
 _SCOUTED_BYTES = 8 << 20
 _MOST_PARKED = 64
@@ -19,7 +18,7 @@ Pick = tuple[Grant, list[Chunk], Attempt]
 
 
 def ids_in(chunks: Sequence[Chunk]) -> Iterator[str]:
-    return (entry_id(chunk.run.id, seq) for chunk in chunks for seq in range(chunk.start, chunk.end))
+    return (name for chunk in chunks for name in chunk.ids())
 
 
 def _attrs(meta: Meta | None) -> bytes:

@@ -15,7 +15,7 @@ from spillq._buffer.base import BufferBase
 from spillq._buffer.chunk import Chunk
 from spillq._buffer.orders import Steps
 from spillq._buffer.state import State
-from spillq._buffer.views import entries_of, payloads_of
+from spillq._buffer.views import entries_of, readable_payloads_of
 from spillq._config import ConfigSource, arguments_from, resolve
 from spillq._delivery.batch import BatchBase
 from spillq._delivery.classify import Classifier, verdict_on
@@ -211,7 +211,7 @@ class ForwarderBase(ABC, Generic[T]):
 
     def _report_dead(self, chunk: Chunk) -> object:
         assert self._on_dead_letter
-        values = payloads_of(chunk, self._buffer._codec)
+        values = readable_payloads_of(chunk, self._buffer._codec)
         letter: Any = next(entries_of(chunk, values, self._engine.state.epoch, "dead"))
         return self._on_dead_letter(letter)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from spillq._buffer.blocks import Mark, decode_block, decode_marks, unsettled_parts
 from spillq._buffer.chunk import Chunk, Run
-from spillq._buffer.views import Undecodable, entries_of, payloads_of
+from spillq._buffer.views import entries_of, readable_payloads_of
 from spillq._ranges import RangeMap
 from spillq._records import Entry, EntryState
 from spillq._storage.cipher import Cipher
@@ -66,6 +66,8 @@ def sites_of(lane: Path) -> list[Site]:
 
 def _sites_of_run(folder: str, run: RunName) -> list[Site]:
     listing = names.list_run(folder, run.id)
+    if names.UNFINISHED in listing.others:
+        return []
     labels, files = listing.labels, listing.files
     keys = (labels.keys() - files[names.DELETING] - files[names.EVICTED]) | files[names.DATA]
     return [Site(folder, run, key, labels.get(key), limit) for key, limit in names.with_limits(keys)]
@@ -172,8 +174,4 @@ def decode_segment(
 def entries_in(contents: Contents) -> Iterator[Entry[Any]]:
     for chunk in contents.chunks:
         state: EntryState = "delayed" if chunk.note.not_before else "queued"
-        payloads = [
-            data if isinstance(value, Undecodable) else value
-            for value, data in zip(payloads_of(chunk, None), chunk.payloads, strict=True)
-        ]
-        yield from entries_of(chunk, payloads, 0.0, state)
+        yield from entries_of(chunk, readable_payloads_of(chunk, None), 0.0, state)

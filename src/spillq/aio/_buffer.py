@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
-from spillq._buffer import browsing, closing, sigterm, taking
+from spillq._buffer import browsing, closing, settling, sigterm, taking
 from spillq._buffer.arguments import Part, request_of, wait_of
 from spillq._buffer.chunk import Meta
 from spillq._buffer.facade import RetryBuffer
@@ -166,12 +166,22 @@ class AsyncRetryBuffer(Generic[T]):
     async def pop_many(self, count: int, order: Order = "memory_first") -> list[T]:
         """With `sync_interval=0` the removal is written just after it returns: a wait could lose them."""
         engine, request = self._quick._engine, request_of(count, None, order)
-        while chunks := await run(
-            engine, taking.pop(engine.state, request, durably=False), quick_next=count == 1
-        ):
-            if values := self._quick._decode(chunks, None)[1]:
-                return list(chain.from_iterable(values))
-        return []
+        values: list[list[T]] = []
+        while not values:
+            grant = Grant()
+            try:
+                if not (
+                    chunks := await run(engine, self._quick._begin_pop(grant, request), quick_next=count == 1)
+                ):
+                    break
+                _, values = self._quick._decode(chunks, grant)
+                if not engine.run(
+                    settling.finish_pop(engine.state, grant, waiting=False), quick_next=count == 1
+                ):
+                    values = []
+            finally:
+                self._quick._end_pop(grant)
+        return list(chain.from_iterable(values))
 
     async def lease(
         self,

@@ -2,8 +2,9 @@
 
 import ssl
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
+from spillq._delivery.batch import Batch, ack_part
 from spillq._delivery.outcomes import Rejected, Unauthorized, Unavailable
 from spillq._errors import ConfigError
 from spillq._settings import Duration, PathLike, above_zero, checked, one_of
@@ -13,9 +14,6 @@ from spillq.http._bodies import BodyFormat
 from spillq.http._endpoint import Compression, Endpoint, Response, compress, tls_context
 from spillq.http._headers import checked_headers, is_header_value
 from spillq.http._rules import PRESETS, PresetName, Rules
-
-if TYPE_CHECKING:
-    from spillq._delivery.batch import Batch
 
 
 class HttpSender:
@@ -68,7 +66,7 @@ class HttpSender:
         seconds = checked("timeout", timeout, above_zero(parse_duration))
         self._endpoint = Endpoint(url, timeout=seconds, tls=ssl_context, proxy=proxy)
 
-    def __call__(self, batch: "Batch[Any]") -> None:
+    def __call__(self, batch: Batch[Any]) -> None:
         headers = self._headers_for(batch)
         if self._body == "raw":
             self._post_each(batch, headers)
@@ -76,18 +74,18 @@ class HttpSender:
             encode = _bodies.ndjson if self._body == "ndjson" else _bodies.json_array
             self._post(encode(batch.payloads), batch.id, headers)
 
-    def _post_each(self, batch: "Batch[Any]", headers: dict[str, str]) -> None:
+    def _post_each(self, batch: Batch[Any], headers: dict[str, str]) -> None:
         for index, entry in enumerate(batch.entries):
             try:
                 self._post(_bodies.raw(entry.payload), entry.id, headers)
             except Exception:
                 batch.release(entries=batch.entries[index + 1 :])  # the error is about this entry alone
                 raise
-            if not batch.ack(entries=entry):
+            if not ack_part(batch, entry):
                 return  # the forwarder has closed, and the rest is back in the buffer
             headers.pop("spillq-lost-entries", None)
 
-    def _headers_for(self, batch: "Batch[Any]") -> dict[str, str]:
+    def _headers_for(self, batch: Batch[Any]) -> dict[str, str]:
         headers = dict(self._headers)
         if self._fresh_headers:
             try:

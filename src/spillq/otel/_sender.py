@@ -10,7 +10,7 @@ from typing import Protocol
 
 from opentelemetry import context, trace
 
-from spillq._delivery.batch import Batch
+from spillq._delivery.batch import Batch, ack_part
 from spillq.http._endpoint import TimedOut
 from spillq.http._headers import masked_text
 from spillq.otel._http import HttpTransport
@@ -62,7 +62,7 @@ class OtlpSender:
             while start < len(payloads):
                 end = max(bisect_right(ends, ends[start] + self._most_bytes) - 1, start + 1)
                 self._send(b"".join(payloads[start:end]))
-                if end < len(payloads) and not batch.ack(entries=batch.entries[start:end]):
+                if end < len(payloads) and not ack_part(batch, batch.entries[start:end]):
                     return  # the forwarder has closed, and the rest is back in the buffer
                 start = end
         finally:

@@ -100,6 +100,8 @@ def requeue(
 ) -> None:
     """Queue all dead letters again, or those with the given ids."""
     _report("requeued", _change(place, lane, key_file, ids, "requeue", yes=True), ids, as_json=as_json)
+    if not ids and (left := sum(it.dead_entries for it in inspect_place(place, lane).lanes)):
+        raise Failure(f"{count(left, 'dead letter', 'dead letters')} could not be requeued")
 
 
 @command.command()
@@ -132,7 +134,8 @@ def _change(
         for lane in wanted:
             with borrowed_buffer(place, lane, key_file) as buffer:
                 changed[lane] = getattr(buffer.dead_letters, action)(ids or None)
-                buffer.sync()
+                if changed[lane]:
+                    buffer.sync()
     return changed
 
 
@@ -142,5 +145,7 @@ def _report(done: str, changed: dict[str, int], ids: tuple[str, ...], *, as_json
         output.print_json({done: total, "lanes": changed})
     else:
         output.say(f"{done.capitalize()} {count(total, 'dead letter', 'dead letters')}.")
-    if total < len(set(ids)):
-        raise Failure(f"{len(set(ids)) - total} of the ids matched no dead letter; see `spillq dead list`")
+    if (missed := len(set(ids)) - total) > 0:
+        raise Failure(
+            f"{missed} of the ids matched no dead letter that could be {done}; see `spillq dead list`"
+        )

@@ -1,0 +1,64 @@
+"""Entries on their way between the queue and the dead letters.
+
+A move takes effect at once in memory. On disk, the old place is given up only when the new one is durable,
+so a kill may leave an entry in both and never in neither. If the new place cannot be written, it is undone.
+"""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from spillq._buffer.blocks import Settled
+from spillq._buffer.chunk import Chunk
+from spillq._buffer.log import Log, Move, Way
+from spillq._buffer.state import State
+from spillq._records import DropReason
+
+_SECOND_TRY = 300.0  # seconds until an entry whose dead letter found no room is offered again
+
+
+def begin(state: State, source: Log, part: Chunk, first: int) -> None:
+    """Retire entries that have been taken out of their place, and copied to the other log from `first`."""
+    way = Way.REQUEUED if source.dead else Way.DEAD
+    if held := source.copy_of(part):
+        state.moves[Move(source, held, part, first)] = None
+        state.count_retired(source, part, way)
+    else:
+        state.retire(source, part, way)
+        state.moved_since = min(state.moved_since, part.oldest)  # its `sync_interval` began with its push
+
+
+def finish(state: State, moves: Iterable[Move]) -> None:
+    """Give up the old places of moves whose new ones are durable."""
+    for move in moves:
+        if move in state.moves:
+            del state.moves[move]
+            if not move.held.gone:
+                part = move.part
+                move.source.disk.mark(move.held, part.start, part.end, Settled.YES, part.totals)
+
+
+def undo(state: State, target: Log, start: int, end: int) -> int:
+    """Send back the entries that moved to [start, end), if they are still in memory. Return how many."""
+    count = 0
+    for move in [it for it in state.moves if it.source is not target and start <= it.first < end]:
+        source, part = move.source, move.part
+        copies = target.memory.between(move.first, move.first + len(part))
+        if move.held.gone or sum(map(len, copies)) < len(part):
+            continue
+        if target.dead:
+            part.note = replace(part.note, not_before=state.now + _SECOND_TRY)
+        source.put_back(part, state.now)
+        del state.moves[move]
+        for copy in copies:
+            state.evict(target, copy, Way.MOVED_BACK)
+        if target.dead:
+            state.index_keys(part)
+        count += len(part)
+    return count
+
+
+def drop_unwritten(state: State, log: Log, end: int) -> None:
+    """Free the memory of entries that could not be written. Those that have an older place go back to it."""
+    undo(state, log, log.written, end)
+    state.evict_from_memory(log, end, DropReason.SPILL_FAILED)
