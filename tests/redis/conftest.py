@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
-from spillq import RetryBuffer
+from spillq import RetryBuffer, StoreError
+from spillq.redis import RedisStore
+from spillq.redis._server import Link
 from tests.redis.server import MISSING, PROGRAM, RedisServer
 
 
@@ -36,3 +40,33 @@ def host(start_server):
     yield open_
     for buffer in opened:
         buffer.close()
+
+
+@pytest.fixture
+def session(server):
+    opened = []
+
+    def begin(**options):
+        opened.append(RedisStore(server.url, **options).connect("default"))
+        opened[-1].open(os.urandom(10).hex(), "")
+        return opened[-1]
+
+    yield begin
+    for one in opened:
+        one.close()
+
+
+@pytest.fixture
+def lose_reply(monkeypatch):
+    """Has the server carry out the next call of an operation, and the caller see an error."""
+    doomed, run = set(), Link.run
+
+    def lossy(link, script, keys, operation, *arguments):
+        reply = run(link, script, keys, operation, *arguments)
+        if operation in doomed:
+            doomed.remove(operation)
+            raise StoreError("the reply was lost")
+        return reply
+
+    monkeypatch.setattr(Link, "run", lossy)
+    return doomed.add

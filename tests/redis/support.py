@@ -1,5 +1,12 @@
+import os
+
 from spillq.redis import RedisStore
+from spillq.store import Block, Summary, Totals
 from tests.support import noise
+
+
+def block(first):
+    return Block(Summary(first, first + 1, Totals(1, 1, 100), 0, 1, 1).pack(), os.urandom(100))
 
 
 def numbered(start, end, size=200):

@@ -1,53 +1,17 @@
 """Servers that are down, frozen, full or forgetful, replies that are lost, and holders that stall."""
 
-import os
-
 import pytest
 import redis
 
 from spillq import DropReason, StoreError
 from spillq.redis import RedisStore
 from spillq.redis._server import Link
-from spillq.store import Block, Fate, Marks, OverLimit, SegmentGone, Summary, Totals
+from spillq.store import Fate, Marks, OverLimit, SegmentGone, Totals
 from spillq.testing import FakeClock
-from tests.redis.support import numbered, stored, stored_entries
+from tests.redis.support import block, numbered, stored, stored_entries
 from tests.support import assert_balanced, drain, eventually, number_of
 
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
-
-
-def block(first):
-    return Block(Summary(first, first + 1, Totals(1, 1, 100), 0, 1, 1).pack(), os.urandom(100))
-
-
-@pytest.fixture
-def session(server):
-    opened = []
-
-    def begin(**options):
-        opened.append(RedisStore(server.url, **options).connect("default"))
-        opened[-1].open(os.urandom(10).hex(), "")
-        return opened[-1]
-
-    yield begin
-    for one in opened:
-        one.close()
-
-
-@pytest.fixture
-def lose_reply(monkeypatch):
-    """Has the server carry out the next call of an operation, and the caller see an error."""
-    doomed, run = set(), Link.run
-
-    def lossy(link, script, keys, operation, *arguments):
-        reply = run(link, script, keys, operation, *arguments)
-        if operation in doomed:
-            doomed.remove(operation)
-            raise StoreError("the reply was lost")
-        return reply
-
-    monkeypatch.setattr(Link, "run", lossy)
-    return doomed.add
 
 
 def test_a_server_that_is_down_at_the_start_is_used_once_it_is_up(server, host):

@@ -130,6 +130,7 @@ class Link:
         try:
             yield
         except (redis.RedisError, RedisClusterException, OSError) as error:
+            self.close()  # the address may lead to another server by now, as after a failover
             # A server repeats the arguments of a command that it does not know, so the cause is not kept.
             text = str(error).partition(", with args beginning with")[0]
             text = text.replace(str(self._password), "***") if self._password else text
