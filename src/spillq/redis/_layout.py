@@ -28,6 +28,7 @@ class Keys(NamedTuple):
     ousted: str
     calls: str
     runs: str
+    damaged: str
 
     @classmethod
     def of(cls, prefix: str, lane: str) -> Self:

@@ -175,7 +175,7 @@ class RedisSession:
 
     def delete(self, key: SegmentKey, *, damaged: bool) -> None:
         if self._may_still_hold(key):
-            self._call("delete", name_of(key))
+            self._call("delete", name_of(key), int(damaged))
         self._forget(key)
 
     def claim(self, *, dead: bool) -> list[Segment]:
@@ -215,11 +215,13 @@ class RedisSession:
         return Usage(used, free if free > 0 else None)
 
     def poll(self, *, consuming: bool) -> News:
-        claimable, foreign = self._call("poll")
+        claimable, foreign, set_aside = self._call("poll")
         if self._in_doubt:
             self._audit()
         if foreign:
             self._warn("has entries that are encrypted with another key; they are left as they are")
+        if set_aside:
+            self._warn(f"has data that could not be read; it is set aside in the hash {self._keys.damaged}")
         self._loss_untold = False
         return News(dict(self._lost), claimable=bool(claimable), warnings=self._notices.take())
 

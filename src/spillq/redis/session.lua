@@ -52,7 +52,34 @@ local function put(hash, name, data)
 end
 
 local function used()
-  return tonumber(call('HGET', BLOCKS, 'used') or 0)
+  return (call('HGET', BLOCKS, 'used') or 0) + (call('HGET', DAMAGED, 'used') or 0)
+end
+
+-- DAMAGED keeps its own count of bytes, so that deleting it by hand frees the room. Its segments are
+-- numbered, since a name comes again when a lost copy is written again.
+local function set_aside(label)
+  local name, blocks = label.name, call('HGET', BLOCKS, label.name)
+  if blocks then
+    local n, marks = call('HINCRBY', DAMAGED, 'added', 1), call('HGET', MARKS, name) or ''
+    call('HSET', DAMAGED, n .. ':name', name, n .. ':summary', label.summary, n .. ':key', label.key_id,
+      n .. ':newest', label.newest, n .. ':marks', marks, n .. ':blocks', blocks)
+    call('HINCRBY', DAMAGED, 'used', #blocks + #marks + OVERHEAD)
+  end
+end
+
+-- Returns whether it removed a segment. Expiry trims too, and must spare what is still young.
+local function trim_set_aside(before)
+  local n = (call('HGET', DAMAGED, 'removed') or 0) + 1
+  if not exists(DAMAGED) or tonumber(call('HGET', DAMAGED, n .. ':newest') or 0) >= before then
+    return false
+  end
+  local size = call('HSTRLEN', DAMAGED, n .. ':blocks') + call('HSTRLEN', DAMAGED, n .. ':marks') + OVERHEAD
+  call('HDEL', DAMAGED, n .. ':name', n .. ':summary', n .. ':key', n .. ':newest', n .. ':marks', n .. ':blocks')
+  call('HINCRBY', DAMAGED, 'used', -size)
+  if call('HINCRBY', DAMAGED, 'removed', 1) >= tonumber(call('HGET', DAMAGED, 'added') or 0) then
+    call('DEL', DAMAGED)
+  end
+  return true
 end
 
 -- The sign of a run's last serial number is the flag.
@@ -181,8 +208,12 @@ function operations.rewrite(name, data)
   return stored_bytes(name)
 end
 
-function operations.delete(name)
-  if find(name) == me then
+function operations.delete(name, damaged)
+  local holder, id = find(name)
+  if holder == me then
+    if damaged == '1' then
+      set_aside(label_at(stream_of(name), id))
+    end
     remove(name)
   end
 end
@@ -219,9 +250,12 @@ function operations.claim(kind)
 end
 
 -- Only the blocks go. The entry stays until its holder has counted the loss, so that a lost reply or a
--- holder's death cannot hide it. Returns nothing, an empty list if another run will count it, or a row.
+-- holder's death cannot hide it. Returns nothing, an empty list if another run counts it, or a row.
 function operations.trim(kind, before)
   oust_the_silent()
+  if kind == 'dead' and trim_set_aside(tonumber(before)) then
+    return {}
+  end
   local stream, from, seen, oldest, holder = STREAMS[kind], '-', 0, nil, nil
   while seen < PAGE and exists(stream) do -- hosts append slightly out of order, so a few are compared
     local page = call('XPENDING', stream, GROUP, from, '+', PAGE)
@@ -256,7 +290,7 @@ function operations.usage()
   return { used(), type(memory) == 'string' and memory or '' }
 end
 
--- Returns whether a claim may find something, and whether another key is needed for something.
+-- Returns whether a claim may find something, whether something needs another key, and whether any is set aside.
 function operations.poll()
   local claimable, foreign = 0, 0
   for _, holder in ipairs(exists(STREAMS.live) and call('XPENDING', STREAMS.live, GROUP)[4] or {}) do
@@ -266,7 +300,7 @@ function operations.poll()
       foreign = 1
     end
   end
-  return { #silent_runs() > 0 and 1 or claimable, foreign }
+  return { #silent_runs() > 0 and 1 or claimable, foreign, call('EXISTS', DAMAGED) }
 end
 
 -- Frees what the session holds without knowing it. Returns when something was last taken from it, and what
