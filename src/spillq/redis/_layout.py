@@ -29,6 +29,7 @@ class Keys(NamedTuple):
     calls: str
     runs: str
     damaged: str
+    reserved: str
 
     @classmethod
     def of(cls, prefix: str, lane: str) -> Self:

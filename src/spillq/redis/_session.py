@@ -57,7 +57,7 @@ class RedisSession:
         self._keys = keys
         self._takeover_after = takeover_after
         self._run = self._key_id = self._process = ""
-        self._rank = self._serial = 0
+        self._rank = self._serial = self._reserved = 0
         self._held: set[SegmentKey] = set()
         self._lost: dict[SegmentKey, Fate] = {}  # of the held
         self._unwanted: set[SegmentKey] = set()  # the next call removes these
@@ -72,7 +72,8 @@ class RedisSession:
         if self._failing:  # the others may have been cut off too, and get the time to come back
             self._may_oust_from = time.monotonic() + self._takeover_after
         caller = self._run, self._key_id, self._serial, math.ceil(self._takeover_after * 1000)
-        upkeep = int(time.monotonic() >= self._may_oust_from), self._process, _names(self._unwanted)
+        may_oust = int(time.monotonic() >= self._may_oust_from)
+        upkeep = may_oust, self._process, _names(self._unwanted), self._reserved
         try:
             in_step, result = self._link.run(SESSION, self._keys, operation, *caller, *upkeep, *arguments)
         except BaseException:
@@ -204,15 +205,25 @@ class RedisSession:
         self._unwanted.add(segment.key)
         return segment.live
 
+    def reserve(self, size: int) -> Usage:
+        """Have other sessions count `size` bytes as used, whether or not they fit, and return the usage.
+
+        It replaces the last reservation, and an append does not lower it. If this raises, the next call
+        that reaches the server sets it.
+        """
+        self._reserved = size
+        return self.usage()
+
     def usage(self) -> Usage:
-        used, memory = self._call("usage")
+        stored, reserved, memory = self._call("usage")
         facts = dict(_MEMORY_FACT.findall(memory))
         most = int(facts.get(b"maxmemory", 0))
         if most and facts.get(b"maxmemory_policy", b"").startswith(b"allkeys"):
             self._warn("may evict stored entries uncounted; set its maxmemory-policy to noeviction")
         free = most - int(facts.get(b"used_memory", 0))
         # On a server that others have overfilled, a share of no free space would evict the whole backlog.
-        return Usage(used, free if free > 0 else None)
+        # Reserved room is not also free, or it would raise a limit that is a share of the two together.
+        return Usage(stored + reserved, max(free - reserved, 0) if free > 0 else None)
 
     def poll(self, *, consuming: bool) -> News:
         claimable, foreign, set_aside = self._call("poll")

@@ -3,7 +3,7 @@
 -- claiming never copy them, and so that they can be rewritten or evicted while the entry keeps its place.
 
 local STREAMS = { live = KEYS[1], dead = KEYS[2] }
-local IDS, BLOCKS, MARKS, ALIVE, OUSTED, CALLS, RUNS, DAMAGED = unpack(KEYS, 3)
+local IDS, BLOCKS, MARKS, ALIVE, OUSTED, CALLS, RUNS, DAMAGED, RESERVED = unpack(KEYS, 3)
 local GROUP, FREE = 'holders', 'free:'
 
 local call = redis.call

@@ -4,7 +4,8 @@
 
 local operation, me, my_key, serial = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
 local patience, may_oust, process, unwanted = tonumber(ARGV[5]), ARGV[6] == '1', ARGV[7], ARGV[8]
-local FIRST_ARGUMENT = 9
+local reservation = ARGV[9] -- every call repeats it, so it comes back after a silence or a loss of data
+local FIRST_ARGUMENT = 10
 
 local ALL, PAGE = 2147483647, 16
 local CLAIM_SEGMENTS, CLAIM_BYTES = 8, 4194304 -- little enough that other consumers get their share
@@ -53,6 +54,20 @@ end
 
 local function used()
   return (call('HGET', BLOCKS, 'used') or 0) + (call('HGET', DAMAGED, 'used') or 0)
+end
+
+-- Also ends the reservations of silent runs, since in a lane without consumers nobody ousts them.
+local function reserved_by_others()
+  local total, fields = 0, call('HGETALL', RESERVED)
+  for i = 1, #fields, 2 do
+    local run = fields[i]
+    if tonumber(call('ZSCORE', ALIVE, run) or 0) < now then
+      call('HDEL', RESERVED, run)
+    elseif run ~= me then
+      total = total + fields[i + 1]
+    end
+  end
+  return total
 end
 
 -- DAMAGED keeps its own count of bytes, so that deleting it by hand frees the room. Its segments are
@@ -131,6 +146,7 @@ local function retire(run)
     end
   end
   call('ZREM', ALIVE, run)
+  call('HDEL', RESERVED, run)
   call('HDEL', RUNS, 'process:' .. run, 'key:' .. run)
   forget_if_over(run)
   return held
@@ -169,7 +185,7 @@ local operations = {}
 function operations.append(name, summary, rank, newest, size, limit, data)
   local stream = stream_of(name)
   remove(name)
-  if limit ~= '' and used() + #data + OVERHEAD > tonumber(limit) then
+  if limit ~= '' and used() + reserved_by_others() + #data + OVERHEAD > tonumber(limit) then
     return 0
   end
   if rank == '0' then -- from the server's time, so that ranks go on rising after it has lost its data
@@ -287,7 +303,7 @@ end
 
 function operations.usage()
   local memory = redis.pcall('INFO', 'memory') -- an ACL may forbid it
-  return { used(), type(memory) == 'string' and memory or '' }
+  return { used(), reserved_by_others(), type(memory) == 'string' and memory or '' }
 end
 
 -- Returns whether a claim may find something, whether something needs another key, and whether any is set aside.
@@ -352,6 +368,11 @@ end
 call('HSET', CALLS, me, serial)
 if call('ZADD', ALIVE, now + patience, me) == 1 then
   call('HSET', RUNS, 'process:' .. me, process, 'key:' .. me, my_key)
+end
+if reservation == '0' then
+  call('HDEL', RESERVED, me)
+else
+  call('HSET', RESERVED, me, reservation)
 end
 for name in unwanted:gmatch('%S+') do
   remove(name)
