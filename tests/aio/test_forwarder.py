@@ -119,20 +119,70 @@ def test_it_needs_a_running_loop():
         AsyncForwarder(RetryBuffer.in_memory(), print)
 
 
-def test_a_send_that_swallows_its_cancellation_is_not_acked():
+@pytest.mark.parametrize("uncancel", [False, True])
+@pytest.mark.parametrize("how", ["close", "the forwarder's task", "the loop's end"])
+def test_a_send_that_swallows_the_forwarders_cancellation_is_not_acked(how, uncancel):
     async def send(batch):
         started.set()
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.Event().wait()
+        while uncancel and asyncio.current_task().uncancel():
+            pass
 
     async def main():
-        AsyncForwarder(buffer, send)
+        forwarder = AsyncForwarder(buffer, send)
         await started.wait()
+        if how == "close":
+            await forwarder.close(0)
+        elif how == "the forwarder's task":
+            (task,) = (it for it in asyncio.all_tasks() if it.get_name().startswith("spillq"))
+            task.cancel()
+            await asyncio.wait([task])
 
     buffer, started = RetryBuffer.in_memory(), asyncio.Event()
     buffer.push(1)
     asyncio.run(main())
-    assert buffer.pop() == 1
+    assert [(entry.payload, entry.attempts) for entry in buffer.entries()] == [(1, 0)]
+
+
+async def test_a_send_that_swallows_its_own_tasks_cancellation_is_repeated(clock):
+    async def send(batch):
+        calls.append(batch.payloads)
+        if len(calls) == 1:
+            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+
+    buffer, calls = AsyncRetryBuffer.in_memory(clock=clock), []
+    await buffer.push(1)
+    async with AsyncForwarder(buffer, send) as forwarder:
+        await asyncio.to_thread(let_time_pass, forwarder, 1)
+        assert (calls, len(buffer)) == ([[1], [1]], 0)
+
+
+async def test_a_send_that_gets_over_a_timeout_of_its_own_is_acked(clock):
+    async def send(batch):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0):
+                await asyncio.Event().wait()
+
+    buffer = AsyncRetryBuffer.in_memory(clock=clock)
+    await buffer.push(1)
+    async with AsyncForwarder(buffer, send) as forwarder:
+        await asyncio.to_thread(let_time_pass, forwarder, 1)
+        assert len(buffer) == 0
+
+
+async def test_a_send_that_ended_just_before_the_cancellation_is_acked():
+    async def send(batch):
+        asyncio.get_running_loop().call_soon(task.cancel)
+
+    buffer = AsyncRetryBuffer.in_memory()
+    await buffer.push(1)
+    AsyncForwarder(buffer, send)
+    (task,) = (it for it in asyncio.all_tasks() if it.get_name().startswith("spillq"))
+    await asyncio.wait([task])
+    assert len(buffer) == 0
 
 
 async def test_a_failing_task_group_in_send_is_an_outage(clock):

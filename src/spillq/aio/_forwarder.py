@@ -11,6 +11,7 @@ from spillq._delivery.classify import Classifier
 from spillq._delivery.courier import Flight
 from spillq._delivery.driving import Bell
 from spillq._delivery.futures import Receipt
+from spillq._delivery.outcomes import Unavailable
 from spillq._delivery.routine import ForwarderBase
 from spillq._errors import SpillqError
 from spillq._forwarder_settings import ForwarderOptions
@@ -121,15 +122,21 @@ class AsyncForwarder(ForwarderBase[T]):
         ours, theirs = asyncio.current_task(), asyncio.ensure_future(awaitable)
         assert ours
         self._calls.add(theirs)
+        cancels_before = ours.cancelling()
         try:
             outcome = await theirs
         except (Exception, asyncio.CancelledError) as error:
             outcome = error
         finally:
             self._calls.discard(theirs)
+        interrupted = isinstance(theirs, asyncio.Task) and theirs.cancelling()
         if not ours.cancelling():
+            if interrupted and not isinstance(outcome, BaseException):
+                return Unavailable("it returned after its task was cancelled, so it may not have finished")
             return outcome
-        if theirs.cancelled() or (isinstance(theirs, asyncio.Task) and theirs.cancelling()):
+        # If our cancellation did not surface here, it went to the call, which may have used uncancel().
+        swallowed = ours.cancelling() > cancels_before and not isinstance(outcome, asyncio.CancelledError)
+        if interrupted or swallowed or theirs.cancelled():
             raise asyncio.CancelledError
         ours.cancel()  # the call had ended by itself: settle its outcome, and stop at the next wait
         return theirs.exception() or theirs.result()
