@@ -1,5 +1,6 @@
 """The default classifier against the real clients, on loopback."""
 
+import json
 import socket
 import subprocess
 import urllib.request
@@ -145,8 +146,72 @@ def test_a_returned_failure_is_never_a_success():
     failures = [False, SpanExportResult.FAILURE, forgotten(), (n for n in ()), Future(), failed, ValueError()]
     failures += [HTTPStatus.BAD_GATEWAY, subprocess.CompletedProcess([], 1), [True, False]]
     assert all(verdict_on(value, None, NOW) for value in failures)
-    successes = [None, True, 0, 500, "ok", {}, [], SpanExportResult.SUCCESS, HTTPStatus.OK]
+    successes = [None, True, 0, "ok", {}, [], SpanExportResult.SUCCESS, HTTPStatus.OK]
     assert not any(verdict_on(value, None, NOW) for value in successes)
+
+
+def finished(result):
+    future = Future()
+    future.set_result(result)
+    return future
+
+
+@pytest.mark.parametrize(
+    "status",
+    [302, 400, 401, 413, 422, 500, 503, 522, httpx.codes.BAD_GATEWAY, (503, ""), [201, 429], finished(503)],
+    ids=lambda status: type(status).__name__,
+)
+def test_a_bare_failure_status_is_retried_and_never_blames_an_entry(buffer, forward, status):
+    sender = ScriptedSender(then=lambda batch: status if 0 in batch.payloads else 200)
+    buffer.push_many(range(10))
+    forwarder = forward(buffer, sender)
+    let_time_pass(forwarder, "10m")
+    assert [entry.attempts for entry in buffer.entries()] == [0] * 10
+    assert "HTTP status" in forwarder.status().last_error
+    sender.then = 200
+    let_time_pass(forwarder, "1m")
+    assert (forwarder.status().delivered_entries, list(buffer.dead_letters)) == (10, [])
+
+
+def test_a_status_near_the_size_of_the_batch_is_not_taken_for_a_count(buffer, forward):
+    buffer.push(b"x" * 480)
+    let_time_pass(forward(buffer, lambda batch: 503), 0)
+    assert len(buffer) == 1
+
+
+@pytest.mark.parametrize(
+    ("payloads", "events", "count"),
+    [
+        ([0] * 503, 2, len),
+        ([0], 503, lambda batch: batch.events),
+        ([{"a": "x" * 500}], 1, lambda batch: batch.size),
+        ([b"x" * 100] * 5, 1, lambda batch: len(b"".join(batch.payloads))),
+        ([b"x" * 100] * 5, 1, lambda batch: len(b"\n".join(batch.payloads))),
+        ([b"x" * 400, b"x" * 401], 1, lambda batch: [len(it) + 1 for it in batch.payloads]),
+        (["é" * 100] * 5, 1, lambda batch: sum(len(f"{it}\n") for it in batch.payloads)),
+        (["é" * 50] * 5, 1, lambda batch: sum(len(f"{it}\r\n".encode()) for it in batch.payloads)),
+        ([{"cpu": 0.5, "up": True}] * 20, 1, lambda batch: len(json.dumps(batch.payloads))),
+        ([{"cpu": 0.5}] * 40, 1, lambda batch: len(json.dumps(batch.payloads, separators=",:"))),
+    ],
+)
+def test_a_count_that_looks_like_a_status_is_delivered(buffer, forward, payloads, events, count):
+    def send(batch):
+        counts.append(count(batch))
+        return counts[-1]
+
+    counts = []
+    for payload in payloads:
+        buffer.push(payload, events=events)
+    let_time_pass(forward(buffer, send, batch_entries=1000), 0)
+    assert len(buffer) == 0
+    assert counts in [[n] for n in (*range(400, 600), [401, 402])]
+
+
+@pytest.mark.parametrize("value", [0, 7, 150, 200, 204, 350, 600, [404, 7]])
+def test_other_numbers_are_delivered(buffer, forward, value):
+    buffer.push(1)
+    let_time_pass(forward(buffer, lambda batch: value), 0)
+    assert len(buffer) == 0
 
 
 def test_a_wrapped_error_is_known_by_its_cause():

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from enum import Enum
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from spillq._buffer.arguments import packed_note, status_of
+from spillq._buffer.lease import LeaseBase
 from spillq._delivery.aws import error_for_aws
 from spillq._delivery.outcomes import (
     Delivered,
@@ -27,6 +29,8 @@ Classifier = Callable[[Any], Classification]
 
 _MOST_CAUSES = 8
 _MOST_PROBLEM_BYTES = 64 << 10
+_SUCCESS_STATUSES = range(200, 209)
+_FAILURE_STATUSES = frozenset((*range(300, 309), *range(400, 600)))
 
 
 _CLASSES: tuple[tuple[type[DeliveryError], str, str], ...] = (
@@ -58,7 +62,9 @@ class Verdict(NamedTuple):
     problem: bytes = b""
 
 
-def verdict_on(outcome: object, hook: Classifier | None, now: float) -> Verdict | None:
+def verdict_on(
+    outcome: object, hook: Classifier | None, now: float, batch: LeaseBase[Any] | None = None
+) -> Verdict | None:
     """Classify an outcome, with the user's hook first. None means delivered. This never raises."""
     try:
         chosen = hook(outcome) if hook else None
@@ -68,6 +74,8 @@ def verdict_on(outcome: object, hook: Classifier | None, now: float) -> Verdict 
         if found is not None and not isinstance(found, DeliveryError):
             raise TypeError(f"it returned a {type(found).__name__}, not a DeliveryError, Delivered or None")
         error = found or default_classify(outcome, now)
+        if error is None and batch is not None:
+            error = _of_bare_status(outcome, batch)
         return None if error is None else _verdict(error, outcome)
     except Exception as cause:
         return Verdict(DeliveryError(), f"classify failed with {_describe(cause)}")
@@ -137,6 +145,34 @@ def _of_value(value: Any, now: float) -> DeliveryError | None:
     if isinstance(code := getattr(value, "returncode", None), int) and code:
         return DeliveryError(f"send returned the exit status {code}")
     return error_for_aws(value, now) or _of_response(value, now)
+
+
+def _of_bare_status(value: object, batch: LeaseBase[Any]) -> Unavailable | None:
+    """A number may be a count after all, so whatever the status, it blames no entry."""
+    if isinstance(value, Future):  # it has succeeded, or it would have been classified already
+        value = value.result()
+    items = value if isinstance(value, list | tuple) else (value,)
+    numbers = [item for item in items if isinstance(item, int) and not isinstance(item, bool)]
+    failures = [number for number in numbers if number not in _SUCCESS_STATUSES]
+    if not failures or not _FAILURE_STATUSES.issuperset(failures) or sum(numbers) in _counts_of(batch):
+        return None
+    return Unavailable(
+        f"send returned {failures[0]:d}, which is taken for an HTTP status;"
+        " return the response, or None if the batch was delivered"
+    )
+
+
+def _counts_of(batch: LeaseBase[Any]) -> set[int]:
+    """Exact figures, since any range around its size would ack the statuses that fall in it."""
+    entries, sizes = len(batch), [batch.size]
+    with suppress(Exception):  # payloads can be anything
+        texts = [item if isinstance(item, bytes) else str(item) for item in batch.payloads]
+        sizes.append(sum(map(len, texts)))
+        sizes.append(sum(len(text.encode() if isinstance(text, str) else text) for text in texts))
+        sizes.append(sum(len(msgspec.json.encode(item)) for item in batch.payloads))
+    # None; separators; line ends; a compact JSON array; CRLF or a spaced array; length prefixes.
+    framings = 0, entries - 1, entries, entries + 1, 2 * entries, 4 * entries
+    return {entries, batch.events, *(size + framing for size in sizes for framing in framings)}
 
 
 def _of_response(response: object, now: float) -> DeliveryError | None:

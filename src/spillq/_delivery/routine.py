@@ -187,7 +187,7 @@ class ForwarderBase(ABC, Generic[T]):
         batch = self._batch_type(self._buffer, courier, flight)
         if batch.payloads:  # unless the codec rejected them all
             outcome = await self._call(self._send, batch)
-            verdict = verdict_on(outcome, self._classify, engine.clock.time())
+            verdict = verdict_on(outcome, self._classify, engine.clock.time(), batch)
             steps = courier.settle(engine.state, flight, verdict, None if verdict else outcome)
             await drive(engine, steps, self._new_bell())
 
