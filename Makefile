@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest
 
-.PHONY: example test lint package bench
+.PHONY: example test test-lowest lint package bench
 
 example: .venv/.base
 	$(BIN)/python docs/examples/agent.py $(ARGS)
 
 test: .venv/.test
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -n 2 $(ARGS)
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .
@@ -30,4 +34,13 @@ $(BIN)/python:
 
 .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+# urllib3 is pinned last: botocore excludes 2.2.0, and pip would try every botocore back to 2018.
+$(LOWEST)/.installed: pyproject.toml .ci/lowest.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(PYTHON) .ci/lowest.py >$(LOWEST)/pins.txt
+	grep -v '^urllib3==' $(LOWEST)/pins.txt >$(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable ".[test]"
+	$(LOWEST)/bin/pip install --quiet --no-deps --requirement $(LOWEST)/pins.txt
 	touch $@
