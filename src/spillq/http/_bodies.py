@@ -64,7 +64,7 @@ def _element(payload: Any) -> bytes:
 def _is_json(data: bytes) -> bool:
     try:
         _check(data)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, ValueError, RecursionError):
         return False
     return True
 
