@@ -113,7 +113,7 @@ def test_what_cannot_come_back_is_refused(make, named):
 def test_the_deepest_nesting_that_is_accepted_comes_back():
     buffer = RetryBuffer.in_memory()
     accepted = 0
-    for depth in range(1000, 1030):
+    for depth in range(500, 1030):  # the limit is near 511 or 1024, by the version of msgpack
         try:
             buffer.push(nested(depth))
         except InvalidEntry:
