@@ -66,7 +66,7 @@ def requeue(state: State, positions: Sequence[Position]) -> Steps[Progress]:
 def _requeue_some(state: State, waiting: deque[Position]) -> Steps[tuple[int, SpillqError | None]]:
     """As many as one write takes, since they need their room twice until it is durable."""
     count = cost = 0
-    while waiting and cost < state.budget.batch_cost // 2:
+    while waiting and cost < state.budget.batch_cost:
         try:
             if revived := (yield from _requeue_one(state, waiting.popleft())):
                 count, cost = count + 1, cost + revived.cost

@@ -43,7 +43,7 @@ class ScriptedSender:
         if isinstance(step, type) and issubclass(step, BaseException):
             raise step()
         value = step(batch) if callable(step) else step
-        if verdict_on(value, None, now) is None:
+        if verdict_on(value, None, now, batch) is None:
             self.delivered += batch.payloads
         return value
 
