@@ -12,6 +12,7 @@ import pytest
 
 from spillq import BufferFull, RetryBuffer, StoreError
 from spillq._storage.lmdb import datafile
+from spillq._storage.lmdb.segment import SegmentFiles
 from spillq._storage.lmdb.store import LmdbSession
 from spillq.testing import FakeClock
 from tests.durability.faults import Fault
@@ -181,6 +182,32 @@ def test_overfilling_a_small_volume_is_survived_and_counted(real_disk, fraction)
             assert len(found) == 1500 - assert_balanced(buffer).dropped_entries > 200
 
     in_child(work)
+
+
+def test_a_disk_that_cannot_delete_does_not_evict_one_segment_after_another(open_buffer, monkeypatch):
+    buffer = open_buffer(**SMALL)
+    buffer.push_many(noise(number, 3000) for number in range(1000))
+    buffer.flush()
+    stored = buffer.stats().disk_entries
+    fault = Fault(monkeypatch, (os, "unlink"), (os, "rename"), code=errno.EROFS)
+    buffer.push_many(noise(number, 3000) for number in range(1000))
+    fault.on = False
+    assert buffer.stats().disk_entries > stored - 50
+
+
+def test_what_a_failed_write_left_behind_is_not_delivered_twice(open_buffer, monkeypatch, tmp_path):
+    buffer = open_buffer(sync_interval=None)
+    fill(buffer, range(10))
+    fault = Fault(
+        monkeypatch, (SegmentFiles, "_relabel"), instead=lambda: setattr(stuck, "on", True) or 1 / 0
+    )
+    (stuck := Fault(monkeypatch, (os, "unlink"))).on = False
+    with pytest.raises(StoreError):
+        buffer.sync()
+    fault.on = stuck.on = False
+    assert numbers(buffer.pop_many(3)) == [0, 1, 2]
+    buffer.close()
+    assert recover(tmp_path / "buffer")[0] == list(range(3, 10))
 
 
 def test_a_read_only_volume_is_a_clear_error(real_disk):

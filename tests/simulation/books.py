@@ -147,6 +147,7 @@ class Books:
     def _on_disk(self, life, event):
         life.failing, life.failed_at = bool(event.failure), self._room.step
         life.cannot_write = event.failure in ("no space", "read-only", "bad fsync")
+        life.could_not_read |= event.failure in ("bad reads", "flaky")
         self._counts["failing disks"] += life.failing
         self._room.note_errors()
 
@@ -188,8 +189,9 @@ class Books:
             return
         elif call.op in ("sync", "flush"):
             life.undurable -= begun.covers[0]
-            life.unrecorded -= begun.covers[1]
-            life.unrecorded_unnamed = max(life.unrecorded_unnamed - begun.covers[2], 0)
+            if call.op == "sync" or not self._was_troubled_lately(life):  # `flush` answers only for entries
+                life.unrecorded -= begun.covers[1]
+                life.unrecorded_unnamed = max(life.unrecorded_unnamed - begun.covers[2], 0)
             if not self._overlapping:
                 life.synced_at = self._room.step - (not self._is_last_call(life))
         elif call.op == "pop":
@@ -343,7 +345,8 @@ class Books:
             self._report("requeue-destroyed", what)
 
     def _check_max_entries(self, life):
-        if self._scenario.max_entries and not life.may_have_handed_over:
+        # The oldest entries cannot be dropped one by one without being read.
+        if self._scenario.max_entries and not (life.may_have_handed_over or life.could_not_read):
             # What it has leased may be dead, or be more than the limit can drop.
             held = sum(not entry.fates and entry not in life.touched for entry in life.pushed)
             if held - self._unnamed["entries"] > self._scenario.max_entries:

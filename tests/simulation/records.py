@@ -39,6 +39,7 @@ class Life:
     has_consumed: bool = False
     may_have_handed_over: bool = False
     failing: bool = False
+    could_not_read: bool = False
     cannot_write: bool = False  # every write, or every fsync, fails
     failed_at: int = -1  # the last step with I/O errors on
     synced_at: int = -2

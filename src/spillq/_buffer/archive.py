@@ -84,7 +84,8 @@ class Archive:
         def decode(block: Block) -> list[Chunk]:
             try:
                 cipher = self.cipher_for(held.key_id)
-                return decode_block(held.key, held.run, block, cipher, with_payloads=with_payloads)
+                chunks = decode_block(held.key, held.run, block, cipher, with_payloads=with_payloads)
+                return [chunk for chunk in chunks if chunk.start < held.end]  # a failed append may follow
             except DamagedValue:
                 held.damaged = True
                 return []

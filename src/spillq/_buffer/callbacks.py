@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from threading import TIMEOUT_MAX
 
 from spillq._buffer import lifecycle
 from spillq._buffer.state import Loss, State
 from spillq._buffer.views import drop_of
 from spillq._buffer.window import Window
 from spillq._records import Drop
-from spillq._threads import Thread, real_lock
+from spillq._threads import Thread, real_lock, thread_id
 
 logger = logging.getLogger("spillq")
 
@@ -22,7 +23,7 @@ class Callbacks:
         self._window = window
         self._on_drop = on_drop
         self._running = real_lock()
-        self._thread: Thread | None = None
+        self._runner: int | None = None
         self._has_raised = False
 
     @property
@@ -46,24 +47,30 @@ class Callbacks:
                 then()
 
         if self._are_due and self._running.acquire(blocking=False):
-            self._thread = Thread.start(f"spillq-callbacks-{self._state.settings.name}", work)
-            if not self._thread:
+            name = f"spillq-callbacks-{self._state.settings.name}"
+            if not Thread.start(name, work):
                 work()
 
     def finish(self) -> None:
         """At a stop, wait for those that are under way, and run the rest."""
+        if self._wait():
+            self.run()
+            self._wait()
+
+    def _wait(self) -> bool:
         seconds = (
             _PATIENCE_AFTER_SIGTERM if lifecycle.is_terminating() else self._state.settings.store_timeout
         )
-        if self._thread is None or self._thread.join(seconds):
-            self.run()
-            if self._thread:
-                self._thread.join(seconds)
+        if self._runner == thread_id() or not self._running.acquire(timeout=min(seconds, TIMEOUT_MAX)):
+            return False
+        self._running.release()
+        return True
 
     def _run_and_release(self) -> None:
         state = self._state
         was_closed = state.closed
         try:
+            self._runner = thread_id()
             losses, warnings = self._window.locked(state.take_untold)
             for loss in losses:
                 self._report(loss)
@@ -72,6 +79,7 @@ class Callbacks:
         except Exception:  # a logging handler raised
             pass
         finally:
+            self._runner = None
             self._running.release()
         if state.closed and not was_closed:  # there may be no next call
             self.run()

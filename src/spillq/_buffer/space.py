@@ -152,22 +152,28 @@ class Space:
         """Cheapest loss first."""
         state = self._state
         with self._turn():
-            drained = bool(state.live.disk.drained or state.dead.disk.drained)
             self._updates.collect_drained(state.live)
             self._updates.collect_drained(state.dead)
+        if self._delete_pending():
+            return True
         freed = (
-            drained
-            or (state.dead in victims and self._evict_oldest(state.dead))
+            (state.dead in victims and self._evict_oldest(state.dead))
             or self._compact()
             or (state.live in victims and self._evict_oldest(state.live))
         )
-        before = len(self._updates.pending)
+        self._delete_pending()
+        return freed
+
+    def _delete_pending(self) -> bool:
+        """Return whether there was anything to delete. If that fails, evicting more would free nothing."""
+        updates = self._updates
+        any_gone = any(update.held.gone for update in updates.pending.values())
         try:
-            self._updates.apply()
+            updates.apply()
         except StoreError:
-            if any(update.held.gone for update in self._updates.pending.values()):
-                raise  # evicting more would lose entries and free nothing
-        return freed or len(self._updates.pending) < before
+            if any(update.held.gone for update in updates.pending.values()):
+                raise
+        return any_gone
 
     def _evict_oldest(self, log: Log) -> bool:
         """Evict the lane's oldest segment of this kind, whichever process holds it."""

@@ -158,7 +158,7 @@ def decode_segment(
         except (DamagedValue, struct.error):
             damaged += 1
             continue
-        if summary.first < limit:
+        if summary.end <= limit:
             contents.blocks.append(block)
             for chunk in chunks:
                 contents.chunks += unsettled_parts(chunk, contents.marks, chunk.start, chunk.end)

@@ -111,7 +111,11 @@ class SegmentFiles:
                 any_blocks = True
                 with suppress(struct.error):
                     found = Summary.unpack(header)
-                    if is_intact(data, context + header) and summary.end <= found.first < limit:
+                    if (
+                        is_intact(data, context + header)
+                        and summary.end <= found.first
+                        and found.end <= limit
+                    ):
                         summary = summary + found if summary.totals else found
         if any_blocks and not summary.totals:
             raise SegmentGone(Fate.DAMAGED, f"{self.data_path} holds no intact block")

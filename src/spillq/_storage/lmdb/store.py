@@ -66,6 +66,7 @@ class LmdbSession:
         self._held = Holdings(self._lane)
         self._own: HeldRun | None = None
         self._growing: dict[bool, SegmentFiles] = {}
+        self._failed: SegmentFiles | None = None
         self._journal = Journal()
         self._reservation = Reservation(path, "")
         self._limit = math.inf
@@ -100,8 +101,10 @@ class LmdbSession:
 
     def _let_go(self, run: HeldRun) -> None:
         if run is self._own:
+            with suppress(OSError):
+                self._remove_failed()
             self._journal.move_to(None)
-            self._own, self._growing = None, {}
+            self._own, self._growing, self._failed = None, {}, None
         self._appended_since_scan = _RESCAN_AFTER
         self._held.close(run)
 
@@ -123,11 +126,19 @@ class LmdbSession:
                 files.seal()
             key = SegmentKey(self._run_id, dead, Summary.unpack(blocks[0].header).first)
             self.delete(key, damaged=False)  # a lost segment's name is used again
-            files = SegmentFiles(run.path, key)
+            self._remove_failed()
+            self._failed = files = SegmentFiles(run.path, key)
             files.create(blocks)
+            self._failed = None
             self._growing[dead] = files
             self._held.add_segment(run, files)
             return run.describe(files)
+
+    def _remove_failed(self) -> None:
+        """What a failed append left would overlap the segment that has its entries now."""
+        if self._failed:
+            self._failed.delete()
+            self._failed = None
 
     def _count_append(self, size: int, limit: int | None) -> None:
         self._appended_since_scan += size
@@ -287,9 +298,8 @@ class LmdbSession:
         if not candidates:
             return None
         _, stem = min(candidates)
-        with suppress(OSError):  # tells whoever holds or adopts the run how to count the loss
-            write_file(stem + names.EVICTED)
         with suppress(FileNotFoundError):
+            write_file(stem + names.EVICTED)  # tells whoever holds or adopts the run how to count the loss
             os.unlink(stem + names.DATA)
         return NOTHING
 
