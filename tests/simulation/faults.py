@@ -44,7 +44,10 @@ class Faults:
         def faulty(*arguments, **options):
             if name != "open" or arguments[1] & os.O_CREAT:
                 self._step(name)
-            return real(*arguments, **options)
+            result = real(*arguments, **options)
+            if options.get("durable"):  # LMDB makes its own fsync, after the pages are written
+                self._step("fdatasync")
+            return result
 
         return faulty
 

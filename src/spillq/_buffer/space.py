@@ -33,7 +33,7 @@ class Space:
         self._updates = updates
         self._turn = turn
         self._reserving = archive.session if isinstance(archive.session, Reserving) else None
-        self._announced = 0  # the reservation as the store has it, which is never less than the budget's
+        self._announced = 0  # the reservation as the store has it, which shrinks later than the budget's
         self._unmeasured = 0  # bytes written since the disk was last measured
 
     def measure(self) -> None:
@@ -115,18 +115,15 @@ class Space:
         return self._announced > 0 and not self._state.shared
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
-        """Free the reservation's own blocks, for a write on a volume that others have filled."""
-        announced = self._announced
-        self._announce(0)
+    def lent(self, size: int) -> Iterator[None]:
+        """Free some of the reservation's own blocks, for a write on a volume that others have filled."""
+        self._announce(max(self._announced - size, 0))
         try:
             yield
         finally:
-            try:
-                self._announce(announced)
-            except StoreError:
-                with self._turn():
-                    self._state.budget.reserved = 0
+            with self._turn():
+                budget = self._state.budget
+                budget.reserved = max(min(budget.reserved or 0, self._announced), self._owed())
 
     def make_room(self, size: int, victims: Sequence[Log] = (), *, urgent: bool = False) -> None:
         """Free disk space until `size` unreserved bytes fit, or raise NoRoom.

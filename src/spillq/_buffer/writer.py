@@ -16,6 +16,7 @@ from spillq._errors import StoreError
 from spillq._storage.frame import Effort
 from spillq._storage.protocol import Block, OverLimit, Segment, SegmentKey
 
+_FILE_OVERHEAD = 6 * PAGE
 _FAR_BEHIND = 12 << 20  # bytes of memory that wait to be written
 _MOST_SEGMENT_ENTRIES = 100_000  # these bound the work of reading, and the loss from evicting, one segment
 _MOST_SEGMENT_WRITES = 2_000
@@ -87,7 +88,9 @@ class Writer:
             size = sum(len(block.data) + PAGE for block in blocks)
             while segment is None:
                 with suppress(OverLimit):  # another host took the room first
-                    segment = self._append(log, blocks, size, self._find_room(log, size + 6 * PAGE, purpose))
+                    segment = self._append(
+                        log, blocks, size, self._find_room(log, size + _FILE_OVERHEAD, purpose)
+                    )
         finally:
             with self._turn():
                 self._finish(log, planned, segment)
@@ -143,7 +146,7 @@ class Writer:
         except StoreError:
             if limit is not None or log.dead or state.requeued_to or not self._space.can_lend:
                 raise
-            with self._space.lent():
+            with self._space.lent(size + _FILE_OVERHEAD):
                 segment = append()
         if segment.key == onto:
             self._writes[log.dead] += 1
