@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
 
-.PHONY: example test test-lowest lint package bench
+.PHONY: example test test-lowest simulate lint package bench
 
 example: .venv/.base
 	$(BIN)/python docs/examples/agent.py $(ARGS)
@@ -12,6 +12,9 @@ test: .venv/.test
 
 test-lowest: $(LOWEST)/.installed
 	$(LOWEST)/bin/pytest -n 2 $(ARGS)
+
+simulate: .venv/.test
+	$(BIN)/python -m tests.simulation --jobs 2 $(ARGS)
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .
