@@ -148,6 +148,23 @@ def test_it_works_among_greenlets(tmp_path, waiting):
     assert recover(tmp_path / "buffer")[0] == list(range(2, 22))
 
 
+def test_a_report_of_losses_that_it_interrupts_is_finished_first(tmp_path):
+    source = """
+        import logging, time
+        IMPORTS
+        logging.disable()
+        def on_drop(drop):
+            signal.raise_signal(signal.SIGTERM)
+            print(drop.entries, flush=True)
+        buffer = RetryBuffer(directory, max_entries=3, on_drop=on_drop)
+        fill(buffer, range(4))
+        time.sleep(600)
+    """
+    with running(tmp_path, source) as process:
+        assert process.wait(PATIENCE) == -signal.SIGTERM
+    assert recover(tmp_path / "buffer")[0] == [1, 2, 3]
+
+
 def test_a_hung_disk_cannot_keep_it_alive(tmp_path):
     source = """
         import logging, threading, time

@@ -88,5 +88,6 @@ def prepare_for_exit(state: State) -> Steps[None]:
 def _give_up_leases_without_copies(state: State) -> None:
     """They end with the process, and must not do so uncounted."""
     for grant, chunk in list(state.leases.chunks()):
-        if not state.live.copy_of(chunk):
-            state.retire_leased(grant, chunk, DropReason.SPILL_FAILED)
+        if not (log := state.live).copy_of(chunk):
+            way = log.how_lost(chunk) if log.is_written(chunk) else DropReason.SPILL_FAILED
+            state.retire_leased(grant, chunk, way)

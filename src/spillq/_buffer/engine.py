@@ -101,10 +101,10 @@ class Engine:
         self.postponed: deque[Callable[[State], object]] = deque()
         self._torn = False  # a turn was cut short
         self._waiters: dict[Wake, None] = {}
-        self._callbacks = Callbacks(self.state, self.window, self._on_drop)
         self._stepping = real_lock()
         self._stepping_thread: int | None = None
         self._wake_worker = Signal(real_lock())
+        self._callbacks = Callbacks(self.state, self.window, self._on_drop, self._wake_worker)
         self._wake_standby = Signal(real_lock())
         self._thread: Thread | None = None
         self._standby_thread: Thread | None = None
@@ -139,6 +139,9 @@ class Engine:
     def is_interrupting(self) -> bool:
         stepping = self._stepping_thread is not None and self._stepping_thread == thread_id()
         return stepping or bool(self.window.lock._is_owned())
+
+    def is_calling_back(self) -> bool:
+        return self._callbacks.are_running_here()
 
     def sync_soon(self) -> None:
         self.postpone(lambda state: state.stored and state.orders.ask(Task.FLUSH, Purpose.COPY))
@@ -297,7 +300,7 @@ class Engine:
         assert worker
         while not worker.stopped and self.state is state:
             until = self._step(worker)
-            self._callbacks.run_in_background(then=self._wake_worker)
+            self._callbacks.run_in_background()
             if state.abandoned:
                 state.abandoned = False
                 self.run(closing.close(state))

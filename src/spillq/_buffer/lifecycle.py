@@ -18,6 +18,8 @@ class Member(Protocol):
         """Called on newer members first, so that a forwarder stops before its buffer."""
 
 
+CALLBACK_PATIENCE = 2.0  # seconds for which a callback may hold up the stop after a signal
+
 _members: dict[Member, None] = {}
 _watched_pid = _exiting_pid = _terminating_pid = 0
 

@@ -1,9 +1,11 @@
 """SIGTERM as an ordinary stop: the work of an exit, and then the end that the signal would have brought."""
 
+import math
 import os
 import signal
 import sys
 import threading
+import time
 import weakref
 from contextlib import suppress
 from types import FrameType
@@ -23,12 +25,16 @@ class Buffer(Protocol):
     def is_interrupting(self) -> bool:
         """Whether this thread is in the middle of a change to the buffer."""
 
+    def is_calling_back(self) -> bool:
+        """Whether this thread is in the middle of reporting losses."""
+
     def sync_soon(self) -> None:
         """Have everything made durable, without waiting."""
 
 
 _buffers: dict[Buffer, None] = {}
 _watched: "weakref.ref[object] | None" = None
+_signalled_at = math.inf
 _forking = threading.local()
 
 
@@ -86,7 +92,7 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
             buffer.sync_soon()
     elif lifecycle.is_terminating():
         pass
-    elif locks.is_held_by_this_thread() or any(buffer.is_interrupting() for buffer in buffers):
+    elif _is_bad_moment(buffers):
         try:
             start_bare_thread(_send_again)
         except RuntimeError:
@@ -95,6 +101,15 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
         gevent.spawn_raw(_stop)  # the event loop itself may not wait
     else:
         _stop()
+
+
+def _is_bad_moment(buffers: list[Buffer]) -> bool:
+    global _signalled_at
+    _signalled_at = min(_signalled_at, time.monotonic())
+    patient = time.monotonic() - _signalled_at < lifecycle.CALLBACK_PATIENCE
+    return locks.is_held_by_this_thread() or any(
+        buffer.is_interrupting() or (patient and buffer.is_calling_back()) for buffer in buffers
+    )
 
 
 def _send_again() -> None:

@@ -1,7 +1,7 @@
 """The worker's care of disk room: measuring, reserving and freeing it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 from spillq._buffer.archive import Archive
 from spillq._buffer.backlog import Held
@@ -16,7 +16,7 @@ from spillq._buffer.updates import Updates
 from spillq._errors import StoreError
 from spillq._records import DropReason
 from spillq._storage.frame import Effort
-from spillq._storage.protocol import Block, Reserving
+from spillq._storage.protocol import Block, Reserving, Usage
 
 _FOREVER_MS = 1 << 62
 _LEAST_AHEAD, _MOST_AHEAD = 256 << 10, 16 << 20  # bytes reserved for pushes that have yet to come
@@ -38,9 +38,14 @@ class Space:
 
     def measure(self) -> None:
         usage = self._archive.call(lambda session: session.usage())
+        self._apply(usage)
+
+    def _apply(self, usage: Usage) -> None:
+        budget, self._unmeasured = self._state.budget, 0
         with self._turn():
-            self._state.budget.update(usage)
-        self._unmeasured = 0
+            budget.update(usage)
+            if budget.reserved and budget.reserved > budget.free:  # blocks that were on loan have been taken
+                budget.reserved = max(int(budget.free), self._owed())
 
     def _announce(self, size: int) -> None:
         """Set the reservation, and measure what every process has at this moment."""
@@ -48,9 +53,8 @@ class Space:
             self.measure()
             return
         usage = self._archive.call(lambda _: reserving.reserve(size))
-        self._announced, self._unmeasured = size, 0
-        with self._turn():
-            self._state.budget.update(usage)
+        self._announced = size
+        self._apply(usage)
 
     def reserve(self, cost: int = 0) -> bool:
         """Keep room for the unwritten entries, `cost` more, and if it can be had, the next seconds' pushes.
@@ -65,7 +69,7 @@ class Space:
             return needed <= budget.available
         self._announce(wanted := needed + max(self._ahead(needed), min(needed, self._spare(needed))))
         with self._turn():
-            granted = min(wanted, budget.available)
+            granted = int(min(wanted, budget.available, budget.free))
             budget.reserved = max(granted if granted >= needed else 0, self._owed())
             state.changed = True
         if budget.reserved != wanted:
@@ -109,21 +113,6 @@ class Space:
         budget.used += size
         if budget.reserved:
             budget.reserved = max(budget.reserved - size, self._owed())
-
-    @property
-    def can_lend(self) -> bool:
-        return self._announced > 0 and not self._state.shared
-
-    @contextmanager
-    def lent(self, size: int) -> Iterator[None]:
-        """Free some of the reservation's own blocks, for a write on a volume that others have filled."""
-        self._announce(max(self._announced - size, 0))
-        try:
-            yield
-        finally:
-            with self._turn():
-                budget = self._state.budget
-                budget.reserved = max(min(budget.reserved or 0, self._announced), self._owed())
 
     def make_room(self, size: int, victims: Sequence[Log] = (), *, urgent: bool = False) -> None:
         """Free disk space until `size` unreserved bytes fit, or raise NoRoom.

@@ -113,6 +113,8 @@ class Worker:
             tidy = marks or (may_write and (drained or state.shared))
         if commit:
             self._attempt(self._commit if state.settings.sync_interval is not None else self._sync_written)
+        if state.exiting and not state.shared:  # a poll could find a loss that nobody would live to report
+            self._poll_at = math.inf
         if now >= self._poll_at:
             self._poll_at = now + self._archive.session.poll_interval
             self._attempt(self._upkeep)
@@ -320,8 +322,7 @@ class Worker:
             raise NoRoom(f"the disk limit of {state.budget.limit} bytes leaves no room")
 
     def _hand_over(self, *, out_of_room: bool) -> None:
-        if self.standby:
-            self.standby.clear()
+        self._sync_written()  # so that nothing is left to fail halfway
         with self._turn():
             self._updates.collect_for_consumer(out_of_room=out_of_room)
         self._updates.apply()

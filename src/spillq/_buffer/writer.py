@@ -96,7 +96,7 @@ class Writer:
                 self._finish(log, planned, segment)
 
     def _find_room(self, log: Log, size: int, purpose: Purpose) -> int | None:
-        """Return the limit that the store is to check, or raise NoRoom."""
+        """Return the limit that the store is to check, or None for reserved room. Or raise NoRoom."""
         state, budget, space = self._state, self._state.budget, self._space
         moving = log.dead or bool(state.requeued_to)
         if purpose is Purpose.RECOPY:
@@ -115,7 +115,7 @@ class Writer:
                 raise
             # The entries take room twice until a whole segment of them has moved.
             space.make_room(size - budget.kept_back // 2 - budget.segment_bytes)
-            return None
+            return budget.limit + budget.segment_bytes
         return budget.limit
 
     def _victims(self, log: Log, purpose: Purpose) -> tuple[Log, ...]:
@@ -137,17 +137,7 @@ class Writer:
             and self._writes[log.dead] < _MOST_SEGMENT_WRITES
         )
         onto = held.key if held and grows else None
-
-        def append() -> Segment:
-            return self._archive.call(lambda it: it.append(blocks, dead=log.dead, onto=onto, limit=limit))
-
-        try:
-            segment = append()
-        except StoreError:
-            if limit is not None or log.dead or state.requeued_to or not self._space.can_lend:
-                raise
-            with self._space.lent(size + _FILE_OVERHEAD):
-                segment = append()
+        segment = self._archive.call(lambda it: it.append(blocks, dead=log.dead, onto=onto, limit=limit))
         if segment.key == onto:
             self._writes[log.dead] += 1
         else:

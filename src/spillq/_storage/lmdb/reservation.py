@@ -1,6 +1,8 @@
 """Disk room that a process has set aside: a file of that size in the lane, locked while the process lives."""
 
+import mmap
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,16 +11,23 @@ from spillq._storage.files import make_directories, remove_file, status_of
 from spillq._storage.lmdb import names
 from spillq._storage.lmdb.locks import PathLock
 
+_AMPLE = 64 << 20  # more free bytes than the other processes have on loan
+
+
+def _whole_pages(size: int) -> int:
+    return size + -size % mmap.PAGESIZE
+
 
 class Reservation:
     def __init__(self, lane: Path, run: str) -> None:
         self.path = f"{lane}/{run}{names.RESERVED}"
-        self.size = 0
+        self.size = self.allocated = 0
         self._lane = lane
         self._file: PathLock | None = None
 
     def resize(self, size: int) -> None:
         """Its blocks are really allocated, so that no other program can take them either."""
+        size = _whole_pages(size)
         if self._file and not self._file.is_in_place():
             self.close()
         if size == self.size:
@@ -32,16 +41,40 @@ class Reservation:
         descriptor = self._file.descriptor
         try:
             if size > self.size and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(descriptor, self.size, size - self.size)
+                os.posix_fallocate(descriptor, self.allocated, size - self.allocated)
+                self.allocated = size
             else:
                 os.ftruncate(descriptor, size)
         except OSError as error:
             os.ftruncate(descriptor, self.size)
             raise StoreError(f"cannot set aside {size} bytes in {self._lane}: {error}") from error
-        self.size = size
+        self.size, self.allocated = size, min(self.allocated, size)
+
+    def lend(self, size: int) -> int:
+        """On a volume that is nearly full, free some blocks for a write. Return how many bytes.
+
+        The file keeps its size, so other processes go on counting them.
+        """
+        if (
+            not (self._file and self._file.is_in_place())
+            or shutil.disk_usage(self._lane).free > size + _AMPLE
+        ):
+            return 0
+        lent = min(_whole_pages(size), self.allocated)
+        os.ftruncate(self._file.descriptor, self.allocated - lent)
+        self.allocated -= lent
+        os.ftruncate(self._file.descriptor, self.size)
+        return lent
+
+    def take_back(self, size: int) -> None:
+        if self._file and size > 0:
+            with suppress(OSError):
+                os.posix_fallocate(self._file.descriptor, self.allocated, size)
+                self.allocated += size
 
     def close(self) -> None:
-        file, self._file, self.size = self._file, None, 0
+        file, self._file = self._file, None
+        self.size = self.allocated = 0
         if file:
             with suppress(OSError):
                 remove_file(self.path)

@@ -20,6 +20,7 @@ class HeldRun:
         self.name = name
         self.lock = lock
         self.segments: dict[SegmentKey, SegmentFiles] = {}
+        self.released_bytes = 0  # of the segments that wait for the rest to be released
         self.names_unsynced = False
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import mmap
 import os
 import shutil
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -38,6 +39,7 @@ from spillq._storage.protocol import (
 
 _RESCAN_AFTER = 32 << 10  # bytes appended before other processes' use of the disk is measured again
 _SMALL_MARKS = 16 << 10
+_FILE_OVERHEAD = 6 * mmap.PAGESIZE
 
 
 class LmdbStore:
@@ -112,27 +114,38 @@ class LmdbSession:
         self, blocks: Sequence[Block], *, dead: bool, onto: SegmentKey | None, limit: int | None = None
     ) -> Segment:
         # `limit` is left to the caller's check: no lock spans the lane, so a race may overshoot by a write.
-        with self._gate.lock:
-            run = self._own or self._begin_own_run()
-            if not run.lock.is_in_place():
-                raise StoreError(f"{run.path} was deleted while in use")
-            self._count_append(sum(len(block.data) + 1024 for block in blocks), limit)
-            files = self._growing.get(dead)
-            if files and files.key == onto and files.can_extend():
-                files.extend(blocks)
-                return run.describe(files)
-            run.names_unsynced = True
-            if files and files.key in run.segments:
-                files.seal()
-            key = SegmentKey(self._run_id, dead, Summary.unpack(blocks[0].header).first)
-            self.delete(key, damaged=False)  # a lost segment's name is used again
-            self._remove_failed()
-            self._failed = files = SegmentFiles(run.path, key)
-            files.create(blocks)
-            self._failed = None
-            self._growing[dead] = files
-            self._held.add_segment(run, files)
+        size = sum(len(block.data) + 1024 for block in blocks)
+        self._count_append(size, limit)
+        growing = self._growing.get(dead)
+        before = growing.stored_bytes if growing and growing.key == onto else 0
+        unused = self._reservation.lend(size + size // 8 + _FILE_OVERHEAD) if limit is None else 0
+        try:
+            with self._gate.lock:
+                segment = self._append(blocks, dead, onto)
+            unused -= segment.stored_bytes - (before if segment.key == onto else 0)
+            return segment
+        finally:
+            self._reservation.take_back(unused)
+
+    def _append(self, blocks: Sequence[Block], dead: bool, onto: SegmentKey | None) -> Segment:
+        run = self._own or self._begin_own_run()
+        if not run.lock.is_in_place():
+            raise StoreError(f"{run.path} was deleted while in use")
+        files = self._growing.get(dead)
+        if files and files.key == onto and files.can_extend():
+            files.extend(blocks)
             return run.describe(files)
+        run.names_unsynced = True
+        if files and files.key in run.segments:
+            files.seal()
+        key = SegmentKey(self._run_id, dead, Summary.unpack(blocks[0].header).first)
+        self.delete(key, damaged=False)  # a lost segment's name is used again
+        self._remove_failed()
+        self._failed = files = SegmentFiles(run.path, key)
+        files.create(blocks)
+        self._failed, self._growing[dead] = None, files
+        self._held.add_segment(run, files)
+        return run.describe(files)
 
     def _remove_failed(self) -> None:
         """What a failed append left would overlap the segment that has its entries now."""
@@ -256,9 +269,10 @@ class LmdbSession:
         for key in keys:
             if run := self._held.home_of(key):
                 files = run.segments[key]
-                files.sync()
-                with suppress(OSError):  # sealing only saves the next holder a read
+                with suppress(OSError):  # the next holder syncs and seals one that is left open
+                    files.sync()
                     files.seal()
+                run.released_bytes += files.stored_bytes
                 self._held.forget_segment(key)
                 if not run.segments:
                     self._hand_over(run)
@@ -317,13 +331,13 @@ class LmdbSession:
             self._others_use, self._appended_since_scan = others + sum(map(allocated_bytes, paths)), 0
         segments = [files for run in self._held for files in run.segments.values()]
         used = self._others_use + self._journal.size + sum(files.stored_bytes for files in segments)
+        used += sum(run.released_bytes for run in self._held)
         # Marks are replaced by way of a copy.
         used += max((files.label_bytes for files in segments if files.label_bytes > _SMALL_MARKS), default=0)
-        reserved = self._reservation.size
         if self._census:
-            used += self._census.used_beside(self._lane.path.name, used + reserved, self._limit)
+            used += self._census.used_beside(self._lane.path.name, used + self._reservation.size, self._limit)
         volume = next(path for path in (self._lane.path, *self._lane.path.parents) if path.exists())
-        return Usage(used, shutil.disk_usage(volume).free + reserved)
+        return Usage(used, shutil.disk_usage(volume).free + self._reservation.allocated)
 
     def poll(self, *, consuming: bool) -> News:
         lost = {}
