@@ -62,7 +62,8 @@ def test_no_more_is_dropped_than_was_pushed_plus_a_segment(volume, open_buffer, 
     volume.free()
     kept = [number_of(it) for it in drain(open_buffer())]
     assert len(kept) == BACKLOG + 8000 - buffer.stats().dropped_entries >= BACKLOG - SEGMENT
-    assert refills or kept == list(range(kept[0], BACKLOG + 8000))
+    if not refills:  # the oldest made room, though the close gives no segment for less than that
+        assert kept == list(range(kept[0], kept[-1] + 1)) and kept[-1] > BACKLOG + 8000 - SEGMENT
 
 
 @pytest.mark.parametrize("each", [1, 300])

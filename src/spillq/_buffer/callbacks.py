@@ -10,7 +10,7 @@ from spillq._buffer.state import Loss, State
 from spillq._buffer.views import drop_of
 from spillq._buffer.window import Window
 from spillq._records import Drop
-from spillq._threads import Thread, real_lock, thread_id
+from spillq._threads import RLock, Thread
 
 logger = logging.getLogger("spillq")
 
@@ -27,64 +27,57 @@ class Callbacks:
         self._window = window
         self._on_drop = on_drop
         self._ask_again = ask_again  # called if another thread came while they were running
-        self._running = real_lock()
-        self._threads: list[int] = []  # those that run them, or are about to try
+        self._lock = RLock()
+        self._started = False  # a thread is on its way, or at it
         self._missed = self._has_raised = False
 
     def are_running_here(self) -> bool:
-        return bool(self._threads) and thread_id() in self._threads
+        return bool(self._lock._is_owned())
 
     def run(self) -> None:
         """Run those that are due, unless another thread is at it. What they cause waits for the next call."""
-        if lifecycle.is_terminating():  # the main thread must not wait for a lock that it holds itself
+        if lifecycle.is_terminating():  # a callback may want a lock that the interrupted code holds
             self.run_in_background()
-        elif not self.are_running_here():
-            self._as_runner(self._run_if_free)
+        elif self._run(patience=0) and self._missed:
+            self._ask_again()
 
     def run_in_background(self) -> None:
-        def work() -> None:
-            with suppress(BaseException):  # a callback's sys.exit() would end only this thread
-                self._as_runner(self._run_and_release)
-
-        if (self._state.losses or self._state.warnings) and self._acquire():
-            name = f"spillq-callbacks-{self._state.settings.name}"
-            if not Thread.start(name, work):
-                work()
+        if not (self._state.losses or self._state.warnings):
+            return
+        self._missed = True
+        if not self._started:
+            self._started = True
+            self._start(patience=0)
 
     def finish(self) -> None:
         """At a stop, wait for those that are under way, and run the rest."""
-        if self._wait():
-            self.run()
-            self._wait()
+        if not lifecycle.is_terminating():
+            self._run(min(self._state.settings.store_timeout, TIMEOUT_MAX))
+        elif thread := self._start(lifecycle.CALLBACK_PATIENCE):
+            thread.join(lifecycle.CALLBACK_PATIENCE)
 
-    def _wait(self) -> bool:
-        terminating = lifecycle.is_terminating()
-        seconds = lifecycle.CALLBACK_PATIENCE if terminating else self._state.settings.store_timeout
-        if self.are_running_here() or not self._running.acquire(timeout=min(seconds, TIMEOUT_MAX)):
-            return False
-        self._running.release()
-        return True
+    def _start(self, patience: float) -> Thread | None:
+        def work() -> None:
+            ran = True
+            with suppress(BaseException):  # a callback's sys.exit() would end only this thread
+                ran = self._run(patience)
+            self._started = False
+            if self._missed and ran:
+                self._ask_again()
 
-    def _as_runner(self, work: Callable[[], object]) -> None:
-        thread = thread_id()
-        try:
-            self._threads.append(thread)
+        if not (thread := Thread.start(f"spillq-callbacks-{self._state.settings.name}", work)):
             work()
-        finally:
-            with suppress(ValueError):
-                self._threads.remove(thread)
+        return thread
 
-    def _run_if_free(self) -> None:
-        if self._acquire():
-            self._run_and_release()
-
-    def _acquire(self) -> bool:
+    def _run(self, patience: float) -> bool:
+        """Return whether this thread had its turn."""
+        if self.are_running_here():
+            return False
+        state, lock = self._state, self._lock
         self._missed = True
-        return self._running.acquire(blocking=False)
-
-    def _run_and_release(self) -> None:
-        state = self._state
         try:
+            if not lock.acquire(timeout=patience):
+                return False
             self._missed, was_closed = False, state.closed
             self._run_due()
             if state.closed and not was_closed:  # there may be no next call
@@ -92,9 +85,11 @@ class Callbacks:
         except Exception:  # a logging handler raised
             pass
         finally:
-            self._running.release()
-        if self._missed:
-            self._ask_again()
+            try:  # noqa: SIM105 - contextlib.suppress is a call, where an interrupt could land
+                lock.release()
+            except RuntimeError:
+                pass  # it was not had
+        return True
 
     def _run_due(self) -> None:
         losses, warnings = self._window.locked(self._state.take_untold)
