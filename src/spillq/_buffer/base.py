@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Generic, TypeVar
 
 from spillq._buffer import payload as payloads
@@ -114,16 +114,26 @@ class BufferBase(Generic[T]):
             return taking.lease_ids(self._engine.state, grant, wanted, seconds)
         return taking.lease(self._engine.state, grant, request, seconds)
 
-    def _begin_pop(self, grant: Grant, request: taking.Request) -> Steps[list[Chunk]]:
-        """A pop leases first, so that entries are gone only once they have been decoded."""
-        return taking.lease(self._engine.state, grant, request, math.inf)
+    def _pop(self, grant: Grant, request: taking.Request, *, waiting: bool) -> Steps[list[Chunk]]:
+        """Take entries. With a codec they stay in the grant, to be given up once they are decoded."""
+        if self._codec:
+            return taking.lease(self._engine.state, grant, request, math.inf)
+        return settling.pop(self._engine.state, grant, request, waiting=waiting)
 
-    def _end_pop(self, grant: Grant) -> None:
-        if grant.held.chunks:
-            self._engine.call(settling.release, grant, None)
+    def _decode_popped(self, chunks: list[Chunk], grant: Grant, *, waiting: bool, single: bool) -> list[T]:
+        engine = self._engine
+        try:
+            values = self._decode(chunks, grant if self._codec else None)[1]
+            finish = settling.finish_pop(engine.state, grant, waiting=waiting)
+            if self._codec and not engine.run(finish, quick_next=single):
+                return []  # all were rejected, or a close has kept them
+            return list(chain.from_iterable(values))
+        finally:
+            if grant.held.chunks:
+                engine.call(settling.release, grant, None)
 
-    def _decode(self, chunks: list[Chunk], grant: Grant) -> tuple[list[Chunk], list[list[T]]]:
-        """Decode leased chunks. What the codec rejects becomes a dead letter, and is left out."""
+    def _decode(self, chunks: list[Chunk], grant: Grant | None) -> tuple[list[Chunk], list[list[T]]]:
+        """Decode leased or popped chunks. What the codec rejects becomes a dead letter, and is left out."""
         kept, values = [], []
         for chunk in chunks:
             decoded = payloads_of(chunk, self._codec)
@@ -145,7 +155,7 @@ class BufferBase(Generic[T]):
     def _bury_popped(self, chunk: Chunk, index: int, error: Exception) -> None:
         def bury(state: State) -> None:
             part = chunk.slice(chunk.base + index, chunk.base + index + 1)
-            settling.bury_popped(state, part, *_refusal(error))
+            settling.bury_undecodable(state, None, part, *_refusal(error))
 
         self._engine.call(bury)
 

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
 from typing import Any, Self, TypeVar, Unpack
 
-from spillq._buffer import browsing, closing, pushing, settling, taking
+from spillq._buffer import browsing, closing, pushing, taking
 from spillq._buffer.arguments import Part, request_of, wait_of
 from spillq._buffer.base import BufferBase
 from spillq._buffer.chunk import ENTRY_OVERHEAD, Meta, entry_cost
@@ -206,21 +205,13 @@ class RetryBuffer(BufferBase[T]):
 
     def pop_many(self, count: int, order: Order = "memory_first") -> list[T]:
         """Remove and return up to `count` payloads."""
-        engine, request = self._engine, request_of(count, None, order)
-        values: list[list[T]] = []
-        while not values:
-            grant = Grant()
-            try:
-                if not (chunks := engine.run(self._begin_pop(grant, request), quick_next=count == 1)):
-                    break
-                _, values = self._decode(chunks, grant)
-                if not engine.run(
-                    settling.finish_pop(engine.state, grant, waiting=True), quick_next=count == 1
-                ):
-                    values = []  # the buffer was closed meanwhile, and has kept them
-            finally:
-                self._end_pop(grant)
-        return list(chain.from_iterable(values))
+        request, single = request_of(count, None, order), count == 1
+        while chunks := self._engine.run(
+            self._pop(grant := Grant(), request, waiting=True), quick_next=single
+        ):
+            if values := self._decode_popped(chunks, grant, waiting=True, single=single):
+                return values
+        return []
 
     def lease(
         self,

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Container
-from hashlib import blake2b
 
 from spillq._buffer.chunk import Chunk, Position, Run
 
@@ -10,8 +9,11 @@ _LONGEST_KEPT = 40  # longer keys are kept as digests, so that the index's size 
 
 
 def handle_of(key: bytes) -> bytes:
-    # UTF-8 has no 0xff, so a digest cannot equal a short key.
-    return key if len(key) <= _LONGEST_KEPT else b"\xff" + blake2b(key, digest_size=20).digest()
+    if len(key) <= _LONGEST_KEPT:
+        return key
+    import hashlib  # it loads OpenSSL, which most programs can do without
+
+    return b"\xff" + hashlib.blake2b(key, digest_size=20).digest()  # UTF-8 has no 0xff, so no key equals it
 
 
 class KeyIndex:

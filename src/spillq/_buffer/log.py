@@ -9,9 +9,10 @@ the entry was too large to write.
 import heapq
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain
+
+from msgspec import Struct
 
 from spillq._buffer.backlog import Backlog, Held
 from spillq._buffer.blocks import Mark, Settled
@@ -37,8 +38,7 @@ class Way(Enum):
 Exit = Way | DropReason
 
 
-@dataclass(eq=False, slots=True)
-class Move:
+class Move(Struct, eq=False):
     """Entries that have left `source` for the other log, from entry `first`, and are still in `held`."""
 
     source: "Log"

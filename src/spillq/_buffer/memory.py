@@ -56,8 +56,9 @@ class MemoryTier:
         return self.ready.chunks[0] if self.ready.chunks else None
 
     def oldest(self) -> Chunk | None:
-        fronts = self.ready.chunks[:1] or ([self.tail] if self.tail else [])
-        return min(fronts + self.delayed.chunks[:1], key=position_of, default=None)
+        tail, delayed = self.tail, self.delayed.chunks
+        first = self.ready.chunks[0] if self.ready.chunks else tail if tail.start < tail.end else None
+        return delayed[0] if delayed and (first is None or delayed[0].start < first.start) else first
 
     def add(self, chunk: Chunk, now: float) -> None:
         if chunk.note.not_before > now:

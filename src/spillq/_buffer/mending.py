@@ -45,8 +45,10 @@ def mend(state: State) -> None:
 
 def _count_missing(state: State, entries: int) -> None:
     """Finish counting the entries that were on their way out. Any others are lost, and never consumed."""
-    log, way, totals = state.leaving or (state.live, DropReason.CORRUPT, NOTHING)
-    state.count_out(log, totals if totals.entries == entries else Totals(entries, entries, 0), way, ())
+    log, way, part = state.leaving or (state.live, DropReason.CORRUPT, None)
+    state.count_out(
+        log, part.totals if part and len(part) == entries else Totals(entries, entries, 0), way, ()
+    )
 
 
 def _reweigh(chunk: Chunk) -> None:

@@ -3,7 +3,8 @@
 import math
 import time
 from enum import Enum, auto
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from spillq._buffer import moves
 from spillq._buffer.backlog import Held
@@ -24,11 +25,14 @@ class Terms(Enum):
     MEMORY_ONLY = auto()  # only if they fit in memory: the caller has them elsewhere, should the disk fail
 
 
+_DROPPING, _RESERVING = Terms.DROPPING, Terms.RESERVING  # an enum's members are slow to look up
+
+
 def terms_of(state: State) -> Terms:
-    return Terms.DROPPING if state.may_drop else Terms.RESERVING
+    return _DROPPING if state.may_drop else _RESERVING
 
 
-class Room(NamedTuple):
+class Room(Struct, gc=False):
     """What can be added at once, by each limit. Memory and disk are in memory cost."""
 
     entries: float
@@ -42,7 +46,8 @@ class Room(NamedTuple):
 
 
 def room_of(state: State, terms: Terms) -> Room:
-    settings, reserving = state.settings, state.stored and terms is Terms.RESERVING
+    settings = state.settings
+    reserving = terms is _RESERVING and state.stored
     return Room(
         math.inf if settings.max_entries is None else settings.max_entries - state.pending,
         settings.max_memory_bytes - state.memory_cost,
@@ -89,7 +94,7 @@ def make_room(
 
     Each round deals with one limit. Others take turns while it waits, so the next looks at all of them again.
     """
-    dropping = terms is Terms.DROPPING
+    dropping = terms is _DROPPING
     spill_to = 0  # the end of a spill that waits for its entries to be written
     may_load = True
     while True:

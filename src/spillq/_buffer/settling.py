@@ -11,7 +11,7 @@ from spillq._buffer.grants import Grant
 from spillq._buffer.log import Way
 from spillq._buffer.orders import Steps, Task
 from spillq._buffer.state import State
-from spillq._buffer.taking import bound_dead_letters, positions_of_ids
+from spillq._buffer.taking import Request, bound_dead_letters, lease, positions_of_ids
 from spillq._errors import StoreError
 
 
@@ -34,8 +34,9 @@ def _count(parts: list[Chunk]) -> int:
 
 def _consume(state: State, grant: Grant, ids: Sequence[str] | None) -> int:
     parts = select(state, grant, ids)
-    count = _count(parts)
+    count = 0
     for part in parts:
+        count += part.end - part.start
         state.retire_leased(grant, part, Way.CONSUMED)
     return count
 
@@ -44,6 +45,13 @@ def ack(state: State, grant: Grant, ids: Sequence[str] | None) -> Steps[int]:
     if count := _consume(state, grant, ids):
         yield from state.settle_if_writing_through()
     return count
+
+
+def pop(state: State, grant: Grant, request: Request, *, waiting: bool) -> Steps[list[Chunk]]:
+    """Both halves of a pop at once, where there is no codec to reject anything between them."""
+    chunks = yield from lease(state, grant, request, 0.0)  # what an interrupt leaves in it goes straight back
+    yield from finish_pop(state, grant, waiting=waiting)
+    return chunks
 
 
 def finish_pop(state: State, grant: Grant, *, waiting: bool) -> Steps[int]:
@@ -102,15 +110,21 @@ def dead_letter(
     return _count(parts)
 
 
-def bury_undecodable(state: State, grant: Grant, part: Chunk, reason: str, problem: bytes) -> None:
-    """Make dead letters of leased entries whose bytes are intact, so that a codec that reads them can."""
-    for held in select(state, grant, list(part.ids())):
-        _bury(state, grant, held, reason, None, problem)
-    _after_refusal(state, reason)
+def bury_undecodable(state: State, grant: Grant | None, part: Chunk, reason: str, problem: bytes) -> None:
+    """Make dead letters of entries whose bytes are intact. With no grant, a pop has consumed them."""
+    if grant:
+        for held in select(state, grant, list(part.ids())):
+            _bury(state, grant, held, reason, None, problem)
+    else:
+        _bury_popped(state, part, reason, problem)
+    if not state.codec_has_refused:
+        state.codec_has_refused = True
+        state.warnings.append(f"an entry has become a dead letter, as will any like it: {reason}")
+    if not state.stored:
+        state.shed_memory(0)
 
 
-def bury_popped(state: State, part: Chunk, reason: str, problem: bytes) -> None:
-    """The same for an entry that a quick pop has already counted as consumed."""
+def _bury_popped(state: State, part: Chunk, reason: str, problem: bytes) -> None:
     first = _add_dead_letters(state, part, reason, None, problem)
     state.ledger.consumed -= len(part)
     if part.epoch is not None and (held := state.live.copy_of(part)):  # it was read from that segment
@@ -118,15 +132,6 @@ def bury_popped(state: State, part: Chunk, reason: str, problem: bytes) -> None:
         moves.begin(state, state.live, part, first)
     else:
         state.count_out(state.live, part.totals, Way.DEAD, ())
-    _after_refusal(state, reason)
-
-
-def _after_refusal(state: State, reason: str) -> None:
-    if not state.codec_has_refused:
-        state.codec_has_refused = True
-        state.warnings.append(f"an entry has become a dead letter, as will any like it: {reason}")
-    if not state.stored:
-        state.shed_memory(0)
 
 
 def _bury(

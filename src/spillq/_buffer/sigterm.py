@@ -1,5 +1,6 @@
 """SIGTERM as an ordinary stop: the work of an exit, and then the end that the signal would have brought."""
 
+import _signal  # type: ignore[import-not-found]
 import math
 import os
 import signal
@@ -16,6 +17,7 @@ from spillq._settings import BufferSettings
 from spillq._storage.lmdb import locks
 from spillq._threads import real_lock, start_bare_thread
 
+_SIGTERM = int(signal.SIGTERM)
 _RETRY = 0.001  # seconds before a signal that came at a bad moment is sent again
 
 
@@ -69,7 +71,7 @@ def watch() -> None:
     handler is freed between the last two steps, and that is the only sign of them.
     """
     global _watched
-    handler = signal.getsignal(signal.SIGTERM)
+    handler = _signal.getsignal(_SIGTERM)  # at every turn, where the wrapper in `signal` would cost a sixth
     if handler is not _on_sigterm and callable(handler) and not (_watched and _watched() is handler):
         with suppress(TypeError):  # not every callable can be watched
             _watched = weakref.ref(handler, lambda _: install())

@@ -124,7 +124,8 @@ class Space:
         self._unmeasured += size
         if not self._state.shared and 0 < self._unmeasured <= min(budget.unreserved // 64, budget.kept_back):
             return
-        self.measure()
+        if size <= budget.unreserved:
+            self.measure()
         if size > budget.unreserved:
             self._announce(self._announced)  # nothing is evicted on a figure that may be stale
         while size > budget.unreserved:

@@ -84,7 +84,7 @@ class State:
         self.moves: dict[Move, None] = {}
         self.moved_since = math.inf  # when the oldest entry was pushed that moved before it was written
         self.late_pushes: deque[Steps[None]] = deque()  # from signal handlers; each turn advances them
-        self.leaving: tuple[Log, Exit, Totals] | None = None  # taken out, and not yet counted
+        self.leaving: tuple[Log, Exit, Chunk | None] | None = None  # taken out, and not yet counted
         self.losses: list[Loss] = []
         self.warnings: list[str] = []
         self.wants_losses = self.codec_has_refused = False
@@ -248,7 +248,7 @@ class State:
         self.count_retired(log, chunk, way)
 
     def retire_leased(self, grant: Grant, part: Chunk, way: Exit) -> None:
-        self.leaving = self.live, way, part.totals
+        self.leaving = self.live, way, part
         self.leases.remove(grant, part)
         self.retire(self.live, part, way)
 
@@ -256,16 +256,19 @@ class State:
         if not log.dead and self.keys.positions:
             self.keys.free(chunk)
         self.count_out(log, chunk.totals, way, [chunk])
-        self.tell_observers(log, chunk.run, chunk.start, chunk.end, way)
+        if self.observers:
+            self.tell_observers(log, chunk.run, chunk.start, chunk.end, way)
         if log.disk.drained:
             self.orders.kick = True
 
     def count_out(self, log: Log, totals: Totals, way: Exit, chunks: Sequence[Chunk]) -> None:
         self.changed = True
-        if not log.dead and (way is Way.DEAD or isinstance(way, DropReason)):
-            self.ledger.lost += totals
-        if way is Way.CONSUMED:
+        if isinstance(way, DropReason):
+            self._count_dropped(log, totals, way, chunks)
+        elif way is Way.CONSUMED:
             self.ledger.consumed += totals.entries
+        elif way is Way.DEAD and not log.dead:
+            self.ledger.lost += totals
         elif way is Way.HANDED_OVER:
             self.ledger.handed_over += totals.entries
         elif way is Way.MERGED:
@@ -273,12 +276,18 @@ class State:
         elif way is Way.TAKEN_BACK:
             self.ledger.pushed -= totals.entries
             self.ledger.refused += totals.entries
-        elif isinstance(way, DropReason) and totals:
-            self.ledger.count_dropped(way, totals, self.now + self.epoch)
-            self.report_changed = True
-            if self.wants_losses:
-                self._keep_for_callback(Loss(way, totals, [c.without_payloads() for c in chunks], log.dead))
         self.leaving = None
+
+    def _count_dropped(self, log: Log, totals: Totals, reason: DropReason, chunks: Sequence[Chunk]) -> None:
+        if totals.entries:
+            self.ledger.count_dropped(reason, totals, self.now + self.epoch)
+            self.report_changed = True
+            if not log.dead:
+                self.ledger.lost += totals
+            if self.wants_losses:
+                self._keep_for_callback(
+                    Loss(reason, totals, [c.without_payloads() for c in chunks], log.dead)
+                )
 
     def _keep_for_callback(self, loss: Loss) -> None:
         """When `on_drop` is far behind, it hears of further losses in sum, without their ids."""
@@ -299,7 +308,7 @@ class State:
 
     def evict(self, log: Log, part: Chunk, way: Exit) -> None:
         """Retire queued entries."""
-        self.leaving = log, way, part.totals
+        self.leaving = log, way, part
         log.remove(part)
         self.retire(log, part, way)
 
@@ -309,8 +318,8 @@ class State:
 
     def shed_memory(self, room: int) -> None:
         """With no disk tier, drop just enough to leave this much room: dead letters first."""
+        excess = self.memory_cost + room - self.settings.max_memory_bytes
         for log in (self.dead, self.live) if self.may_drop else (self.dead,):
-            excess = self.memory_cost + room - self.settings.max_memory_bytes
             while excess > 0 and (chunk := log.memory.oldest()):
                 part = chunk.head(chunk.end_for_cost(excess))
                 excess -= part.cost
@@ -381,7 +390,7 @@ class State:
         """Count out a segment's queued entries. `known` is what could be read of those only on disk."""
         log.note_loss(held, way)
         ranges = [(start, end) for part in (held.unread, held.delayed) for start, end, _ in part]
-        self.leaving = log, way, held.stored
+        self.leaving = log, way, None
         stored, cached = self.forget_segment(log, held)
         details = [
             chunk.slice(start, end)

@@ -1,10 +1,9 @@
 """Encryption at rest: the key file, and AES-GCM under a fresh key for each value."""
 
-import hashlib
-import hmac
 import os
 from collections.abc import Iterable, Set
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from spillq._errors import ConfigError, EncryptionKeyError
@@ -21,16 +20,15 @@ class Cipher:
     """Deriving a key from a random salt lifts GCM's limit of 2**32 values for one key."""
 
     def __init__(self, key: bytes) -> None:
+        import hmac  # it loads OpenSSL, which most programs can do without
+
         try:
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
         except ImportError as error:
             raise ConfigError("encryption_key_file needs spillq's `crypto` extra (cryptography)") from error
         self._aes = AESGCM
-        self._key = key
+        self._derive = partial(hmac.digest, key, digest="sha256")
         self.key_id = self._derive(b"spillq key id").hex()[:16]
-
-    def _derive(self, salt: Bytes) -> bytes:
-        return hmac.digest(self._key, salt, hashlib.sha256)
 
     def encrypt(self, plain: Bytes, context: bytes) -> bytes:
         salt = os.urandom(_SALT_BYTES)

@@ -68,6 +68,12 @@ def allocated_bytes(path: str | Path) -> int:
     return status.st_blocks * 512 if status else 0
 
 
+def free_bytes(path: Path) -> int:
+    """On the volume where a directory is, or would be. Importing `shutil` for this would take 3 ms."""
+    volume = os.statvfs(next(it for it in (path, *path.parents) if it.exists()))
+    return volume.f_bavail * volume.f_frsize
+
+
 def list_directory(path: str | Path) -> list[str]:
     """The names in order; none if the directory is gone."""
     try:

@@ -3,10 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
-from spillq._buffer import browsing, closing, settling, sigterm, taking
+from spillq._buffer import browsing, closing, sigterm, taking
 from spillq._buffer.arguments import Part, request_of, wait_of
 from spillq._buffer.chunk import Meta
 from spillq._buffer.facade import RetryBuffer
@@ -165,23 +164,13 @@ class AsyncRetryBuffer(Generic[T]):
 
     async def pop_many(self, count: int, order: Order = "memory_first") -> list[T]:
         """With `sync_interval=0` the removal is written just after it returns: a wait could lose them."""
-        engine, request = self._quick._engine, request_of(count, None, order)
-        values: list[list[T]] = []
-        while not values:
-            grant = Grant()
-            try:
-                if not (
-                    chunks := await run(engine, self._quick._begin_pop(grant, request), quick_next=count == 1)
-                ):
-                    break
-                _, values = self._quick._decode(chunks, grant)
-                if not engine.run(
-                    settling.finish_pop(engine.state, grant, waiting=False), quick_next=count == 1
-                ):
-                    values = []
-            finally:
-                self._quick._end_pop(grant)
-        return list(chain.from_iterable(values))
+        buffer, request, single = self._quick, request_of(count, None, order), count == 1
+        while chunks := await run(
+            buffer._engine, buffer._pop(grant := Grant(), request, waiting=False), quick_next=single
+        ):
+            if values := buffer._decode_popped(chunks, grant, waiting=False, single=single):
+                return values
+        return []
 
     async def lease(
         self,

@@ -2,12 +2,11 @@
 
 import mmap
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from spillq._errors import StoreError
-from spillq._storage.files import make_directories, remove_file, status_of
+from spillq._storage.files import free_bytes, make_directories, remove_file, status_of
 from spillq._storage.lmdb import names
 from spillq._storage.lmdb.locks import PathLock
 
@@ -55,10 +54,7 @@ class Reservation:
 
         The file keeps its size, so other processes go on counting them.
         """
-        if (
-            not (self._file and self._file.is_in_place())
-            or shutil.disk_usage(self._lane).free > size + _AMPLE
-        ):
+        if not (self._file and self._file.is_in_place()) or free_bytes(self._lane) > size + _AMPLE:
             return 0
         lent = min(_whole_pages(size), self.allocated)
         os.ftruncate(self._file.descriptor, self.allocated - lent)

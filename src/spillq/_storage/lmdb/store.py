@@ -4,14 +4,13 @@ import errno
 import math
 import mmap
 import os
-import shutil
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spillq._errors import StoreError
 from spillq._records import NOTHING, Totals
-from spillq._storage.files import allocated_bytes, make_directories, remove_file, write_file
+from spillq._storage.files import allocated_bytes, free_bytes, make_directories, remove_file, write_file
 from spillq._storage.lmdb import merging, names
 from spillq._storage.lmdb.census import Census
 from spillq._storage.lmdb.holdings import Holdings
@@ -336,8 +335,7 @@ class LmdbSession:
         used += max((files.label_bytes for files in segments if files.label_bytes > _SMALL_MARKS), default=0)
         if self._census:
             used += self._census.used_beside(self._lane.path.name, used + self._reservation.size, self._limit)
-        volume = next(path for path in (self._lane.path, *self._lane.path.parents) if path.exists())
-        return Usage(used, shutil.disk_usage(volume).free + self._reservation.allocated)
+        return Usage(used, free_bytes(self._lane.path) + self._reservation.allocated)
 
     def poll(self, *, consuming: bool) -> News:
         lost = {}
