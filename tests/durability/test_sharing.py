@@ -1,5 +1,6 @@
 """One limit for several processes, lanes or hosts."""
 
+import errno
 import fcntl
 import os
 import stat
@@ -47,6 +48,24 @@ def test_processes_never_count_on_the_same_room(tmp_path, request, where):
             found += map(number_of, drain(buffer))
     assert sorted(found) == sorted(accepted)
     assert len(found) * 1000 > 12 * MIB
+
+
+def test_a_reservation_counts_where_blocks_cannot_be_allocated(open_buffer, monkeypatch):
+    Fault(monkeypatch, (os, "posix_fallocate"), code=errno.EOPNOTSUPP)
+    settings = {"when_full": "raise", "max_disk_bytes": "4MiB", "sync_interval": None}
+    first, second = open_buffer(**settings), open_buffer(**settings)
+    first.push_many([bytes(1000)] * 1500)
+    with pytest.raises(BufferFull):
+        second.push_many([bytes(1000)] * 1500)
+
+
+def test_pushes_that_may_not_be_dropped_go_on_in_memory_while_redis_is_silent(server):  # noqa: F811
+    server.freeze()
+    with RetryBuffer(store=f"{server.url}?timeout=0.1", when_full="raise") as buffer:
+        eventually(lambda: buffer.stats().store_error)
+        fill(buffer, range(10))
+        server.thaw()
+    assert assert_balanced(buffer).handed_over == 10
 
 
 def test_the_room_that_a_killed_process_had_reserved_comes_back(open_buffer, tmp_path):

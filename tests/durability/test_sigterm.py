@@ -290,6 +290,20 @@ def test_a_child_that_is_told_to_stop_as_it_starts_does_stop(tmp_path):
     assert recover(tmp_path / "buffer")[0] == list(range(5))
 
 
+def test_the_threads_of_a_forked_child_do_not_block_the_signal(tmp_path):
+    source = """
+        IMPORTS
+        from spillq import Forwarder
+        buffer, masks = RetryBuffer(directory), []
+        forwarder = Forwarder(buffer, lambda batch: masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, [])))
+        if not (child := os.fork()):
+            buffer.push(b"x")
+            os._exit(not (forwarder.drain(20) and masks == [set()]))
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_quietly(tmp_path, source)
+
+
 @pytest.mark.parametrize("delay", [0.0, 0.03, 0.1])
 def test_a_handler_that_exits_loses_nothing_either(tmp_path, delay):
     source = """

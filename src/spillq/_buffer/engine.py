@@ -31,6 +31,7 @@ Ts = TypeVarTuple("Ts")
 Wake = Callable[[], object]
 
 _WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at whether the store hangs
+_SHORTEST_STANDBY, _LONGEST_STANDBY = 0.005, 3600.0
 _ENDED = object()
 
 
@@ -293,7 +294,8 @@ class Engine:
             idle, seconds = worker.look_at == math.inf, worker.standby.step()
             if state.orders.kick:
                 self._wake_worker()
-            wake.wait(-1 if idle and seconds == math.inf else min(seconds, state.write_delay))
+            wait = min(max(min(seconds, state.write_delay), _SHORTEST_STANDBY), _LONGEST_STANDBY)
+            wake.wait(-1 if idle and seconds == math.inf else wait)
 
     def _work(self) -> None:
         worker, state = self._worker, self.state

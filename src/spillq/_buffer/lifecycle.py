@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Protocol
@@ -21,6 +22,8 @@ class Member(Protocol):
 CALLBACK_PATIENCE = 2.0  # seconds for which a callback may hold up the stop after a signal
 
 _members: dict[Member, None] = {}
+_members_pid = os.getpid()
+first_in_child: list[Callable[[], object]] = []  # called before any member starts a thread
 _watched_pid = _exiting_pid = _terminating_pid = 0
 
 
@@ -41,7 +44,8 @@ def is_terminating() -> bool:
 def terminate() -> None:
     global _terminating_pid
     _terminating_pid = os.getpid()
-    _at_exit()
+    if _members_pid == os.getpid():  # or all that they hold is still the parent's
+        _at_exit()
 
 
 def unregister(member: Member) -> None:
@@ -72,8 +76,12 @@ def _at_exit() -> None:
 
 
 def _after_fork() -> None:
+    global _members_pid
+    for hook in first_in_child:
+        hook()
     for member in list(_members):
         member.after_fork()
+    _members_pid = os.getpid()
 
 
 atexit.register(_at_exit)

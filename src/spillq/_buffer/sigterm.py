@@ -141,5 +141,5 @@ def _after_fork() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-# After `lifecycle` has registered, so that a child's buffers are its own by the time the signal comes.
-os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork)
+lifecycle.first_in_child.append(_after_fork)  # a thread would inherit the mask, and so would its subprocesses

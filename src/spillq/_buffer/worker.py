@@ -55,7 +55,7 @@ class Worker:
             Task.ORIGINS: self._shelves.index_origins,
             Task.CLOSE: self.close,
         }
-        self.opened = self.stopped = False
+        self.opened = self.stopped = self._has_seen_exit = False
         self.look_at = math.inf  # when to look again at what users have done since the last look
         self._poll_at = self._retry_at = self._warn_at = -math.inf
         self._failed: Callable[..., Any] | None = None  # what `orders.error` came from
@@ -113,8 +113,8 @@ class Worker:
             tidy = marks or (may_write and (drained or state.shared))
         if commit:
             self._attempt(self._commit if state.settings.sync_interval is not None else self._sync_written)
-        if state.exiting and not state.shared:  # a poll could find a loss that nobody would live to report
-            self._poll_at = math.inf
+        if state.exiting and not self._has_seen_exit:  # a poll could find a loss that nobody lives to report
+            self._has_seen_exit, self._poll_at = True, now + self._archive.session.poll_interval
         if now >= self._poll_at:
             self._poll_at = now + self._archive.session.poll_interval
             self._attempt(self._upkeep)
@@ -152,7 +152,7 @@ class Worker:
             if action == self._reserve and isinstance(error, NoRoom):  # a limit, and not a fault
                 return None, error
             with self._turn():
-                if state.shared and action == self._reserve:
+                if state.shared:
                     state.budget.reserved = None  # pushes go on in memory while a server is down
                 reading = state.shared or action in (self._shelves.load, self._shelves.read)
                 orders.failed(error, time.monotonic() - orders.busy_since, reading=reading)

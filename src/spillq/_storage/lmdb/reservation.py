@@ -1,5 +1,6 @@
 """Disk room that a process has set aside: a file of that size in the lane, locked while the process lives."""
 
+import errno
 import mmap
 import os
 from contextlib import suppress
@@ -39,15 +40,25 @@ class Reservation:
                 raise StoreError(f"cannot lock {self.path}")
         descriptor = self._file.descriptor
         try:
-            if size > self.size and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(descriptor, self.allocated, size - self.allocated)
-                self.allocated = size
-            else:
+            if size <= self.size or not self._allocate(descriptor, size - self.allocated):
                 os.ftruncate(descriptor, size)
         except OSError as error:
             os.ftruncate(descriptor, self.size)
             raise StoreError(f"cannot set aside {size} bytes in {self._lane}: {error}") from error
         self.size, self.allocated = size, min(self.allocated, size)
+
+    def _allocate(self, descriptor: int, size: int) -> bool:
+        """False where the system cannot. The file's size still tells the other processes."""
+        if not hasattr(os, "posix_fallocate"):
+            return False
+        try:
+            os.posix_fallocate(descriptor, self.allocated, size)
+        except OSError as error:
+            if error.errno in (errno.EINVAL, errno.EOPNOTSUPP):
+                return False
+            raise
+        self.allocated += size
+        return True
 
     def lend(self, size: int) -> int:
         """On a volume that is nearly full, free some blocks for a write. Return how many bytes.
@@ -65,8 +76,7 @@ class Reservation:
     def take_back(self, size: int) -> None:
         if self._file and size > 0:
             with suppress(OSError):
-                os.posix_fallocate(self._file.descriptor, self.allocated, size)
-                self.allocated += size
+                self._allocate(self._file.descriptor, size)
 
     def close(self) -> None:
         file, self._file = self._file, None
