@@ -295,7 +295,7 @@ def test_the_threads_of_a_forked_child_do_not_block_the_signal(tmp_path):
         IMPORTS
         from spillq import Forwarder
         buffer, masks = RetryBuffer(directory), []
-        forwarder = Forwarder(buffer, lambda batch: masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, [])))
+        forwarder = Forwarder(buffer, lambda _: masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, [])))
         if not (child := os.fork()):
             buffer.push(b"x")
             os._exit(not (forwarder.drain(20) and masks == [set()]))

@@ -5,13 +5,13 @@ import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from msgspec import Struct
 
-from spillq._buffer import closing, lifecycle, room, sigterm
+from spillq._buffer import closing, lifecycle, sigterm
 from spillq._buffer.callbacks import Callbacks, logger
-from spillq._buffer.chunk import Meta, entry_cost
 from spillq._buffer.mending import mend
 from spillq._buffer.orders import Purpose, Steps, Task
 from spillq._buffer.report import Report
@@ -20,7 +20,7 @@ from spillq._buffer.window import Window
 from spillq._buffer.worker import Worker
 from spillq._clock import Clock, Signal
 from spillq._errors import SpillqError
-from spillq._records import Drop
+from spillq._records import Drop, Losses
 from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Store
@@ -31,7 +31,6 @@ Ts = TypeVarTuple("Ts")
 Wake = Callable[[], object]
 
 _WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at whether the store hangs
-_SHORTEST_STANDBY, _LONGEST_STANDBY = 0.005, 3600.0
 _ENDED = object()
 
 
@@ -106,7 +105,7 @@ class Engine:
         self._stepping_thread: int | None = None
         self._wake_worker = Signal(real_lock())
         self._callbacks = Callbacks(self.state, self.window, self._on_drop, self._wake_worker)
-        self._wake_standby = Signal(real_lock())
+        self._closers = 0
         self._thread: Thread | None = None
         self._standby_thread: Thread | None = None
         self._worker = None
@@ -152,17 +151,6 @@ class Engine:
         self.postponed.append(change)
         self.window.room = -1
         self._wake_worker()
-
-    def check_late_push(self, data: bytes, meta: Meta | None) -> None:
-        """Raise now for an interrupting push that its turn might refuse, since nobody would hear it then."""
-        state, cost = self.state, entry_cost(data, meta)
-        state.ensure_open()
-        room.check_size(state, len(data), cost)
-        # The interrupted call may be about to add an entry of its own.
-        ahead = self.window.pending(state) - state.pending + len(state.late_pushes) + 1
-        left = room.room_of(state, room.terms_of(state))
-        if not state.may_drop and (full := room.limit_in_the_way(state, left, ahead + 1, (ahead + 1) * cost)):
-            raise room.refuse(state, full)
 
     def postpone_push(self, steps: Steps[None]) -> None:
         self.state.late_pushes.append(steps)
@@ -282,20 +270,19 @@ class Engine:
     def _start_worker(self) -> None:
         lifecycle.watch_for_exit()
         self._thread = Thread.start(f"spillq-{self.settings.name}", self._work)
-        if self._thread and self._worker and self._worker.standby:
-            self._standby_thread = Thread.start(f"spillq-standby-{self.settings.name}", self._stand_by)
+        worker, state = self._worker, self.state
+        if self._thread and worker and (standby := worker.standby):
+            serve = partial(
+                standby.serve,
+                is_idle=lambda: worker.look_at == math.inf,
+                is_over=lambda: worker.stopped or self.state is not state,
+                wake_worker=self._wake_worker,
+            )
+            self._standby_thread = Thread.start(f"spillq-standby-{self.settings.name}", serve)
 
-    def _stand_by(self) -> None:
-        worker, state, wake = self._worker, self.state, self._wake_standby
-        assert worker and worker.standby
-        wake.wait(-1)
-        while not worker.stopped and self.state is state:
-            # In real time, whatever the buffer's clock. Pushes wake it only once for each look of the worker.
-            idle, seconds = worker.look_at == math.inf, worker.standby.step()
-            if state.orders.kick:
-                self._wake_worker()
-            wait = min(max(min(seconds, state.write_delay), _SHORTEST_STANDBY), _LONGEST_STANDBY)
-            wake.wait(-1 if idle and seconds == math.inf else wait)
+    def _wake_standby(self) -> None:
+        if self._worker and self._worker.standby:
+            self._worker.standby.wake()
 
     def _work(self) -> None:
         worker, state = self._worker, self.state
@@ -309,7 +296,8 @@ class Engine:
             elif not state.orders.kick and not worker.stopped:
                 self._wake_worker.wait(self.clock.timeout(until, self._wake_worker))
         self._wake_standby()
-        if self.state is state:  # a green thread lives on in a forked child, where the buffer is not its own
+        # A green thread lives on in a forked child, where the buffer is not its own.
+        if self.state is state and not self._closers:
             self._unregister()
 
     def _step(self, worker: Worker) -> float:
@@ -333,16 +321,24 @@ class Engine:
             self.postpone(lambda state: state.stored or next(closing.close(state), None))
             self._unregister()
 
-    def join(self) -> None:
-        """After closing, let the threads end and the last callbacks run."""
-        stopped = not self._worker or self._worker.stopped
-        for thread in (self._thread, self._standby_thread):
-            if thread and stopped:
-                self._wake_standby()
-                thread.join(self.settings.store_timeout)
-        self._callbacks.finish()
-        if stopped or not self._thread:
-            self._unregister()
+    def close(self) -> Losses:
+        """Close, and let the threads end and the last callbacks run. Until then, a stop waits for those."""
+        self._closers += 1
+        try:
+            losses = self.run(closing.close(self.state))
+            for thread in (self._thread, self._standby_thread):
+                if thread and self._has_stopped():
+                    self._wake_standby()
+                    thread.join(self.settings.store_timeout)
+            self._callbacks.finish()
+        finally:
+            self._closers -= 1
+            if self.state.closed and (self._has_stopped() or not self._thread):
+                self._unregister()
+        return losses
+
+    def _has_stopped(self) -> bool:
+        return not self._worker or self._worker.stopped
 
 
 class _WorkerTurn:

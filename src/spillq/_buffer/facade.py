@@ -139,7 +139,7 @@ class RetryBuffer(BufferBase[T]):
         seconds = wait_of(wait)
         if engine.is_interrupting():
             if operation is pushing.push:
-                engine.check_late_push(data, meta)
+                pushing.check_unattended(engine.state, data, meta, self._window.pending(engine.state))
             engine.postpone_push(pushing.offer_unattended(engine.state, data, meta))
             return PushResult("", 0)
         result: PushResult = engine.run(operation(engine.state, data, meta, seconds), quick_next=True)
@@ -282,9 +282,7 @@ class RetryBuffer(BufferBase[T]):
         if engine.is_interrupting():
             engine.close_soon()
             return NO_LOSSES
-        losses = engine.run(closing.close(engine.state))
-        engine.join()
-        return losses
+        return engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -23,6 +23,10 @@ class NoRoom(StoreError):
     """The disk limit leaves no room, and nothing more may be evicted."""
 
 
+class TooLarge(NoRoom):
+    """Evicting everything would not make room either."""
+
+
 class Purpose(Enum):
     """Why entries are written, which decides what may be evicted for them."""
 

@@ -8,7 +8,16 @@ from spillq._buffer.backlog import Held
 from spillq._buffer.chunk import ENTRY_OVERHEAD, Chunk, Meta, entry_cost, weigh
 from spillq._buffer.log import Way
 from spillq._buffer.orders import Steps, Task
-from spillq._buffer.room import Terms, check_size, deadline_of, make_room, terms_of
+from spillq._buffer.room import (
+    Terms,
+    check_size,
+    deadline_of,
+    limit_in_the_way,
+    make_room,
+    refuse,
+    room_of,
+    terms_of,
+)
 from spillq._buffer.state import State
 from spillq._errors import BufferClosed, BufferFull, EntryTooLarge, StoreError
 from spillq._records import DropReason, PushManyResult, PushResult
@@ -64,6 +73,17 @@ def offer(state: State, data: bytes, meta: Meta | None, wait: float | None) -> S
     except (EntryTooLarge, BufferFull, BufferClosed):
         _count_as_dropped(state, data, meta)
         return PushResult("", 0, dropped=state.ledger.take_unreported())
+
+
+def check_unattended(state: State, data: bytes, meta: Meta | None, pending: int) -> None:
+    """Raise now for an interrupting push that its turn might refuse, since nobody would hear it then."""
+    state.ensure_open()
+    check_size(state, len(data), cost := entry_cost(data, meta))
+    # Beside itself: quick pushes that are not yet counted, earlier ones like it, and the interrupted call's.
+    entries = 1 + pending - state.pending + len(state.late_pushes) + 1
+    room = room_of(state, terms_of(state))
+    if not state.may_drop and (full := limit_in_the_way(state, room, entries, entries * cost)):
+        raise refuse(state, full)
 
 
 def offer_unattended(state: State, data: bytes, meta: Meta | None) -> Steps[None]:

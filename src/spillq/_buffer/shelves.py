@@ -63,6 +63,20 @@ class Shelves:
             state.changed = True
         return adopted
 
+    def poll(self) -> bool:
+        """Learn what others have done. Return whether one of them should have what this process holds."""
+        state = self._state
+        consuming = state.consumed_at is not None
+        news = self._archive.call(lambda session: session.poll(consuming=consuming))
+        with self._turn():
+            state.warnings += news.warnings
+            if news.claimable and not state.claimable:
+                state.claimable = state.changed = True
+            for log in (state.live, state.dead) if news.lost else ():
+                for held in [held for held in log.disk.segments if held.key in news.lost]:
+                    self.lose(log, held, news.lost[held.key])
+        return news.wanted and not consuming
+
     def with_marks(self, segment: Segment) -> tuple[Segment, RangeMap[Mark]]:
         state, cipher = self._state, self._archive.cipher_for(segment.key_id)
         if segment.marks and segment.live.entries >= 0:

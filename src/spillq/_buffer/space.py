@@ -9,7 +9,7 @@ from spillq._buffer.blocks import unsettled_parts
 from spillq._buffer.budget import PAGE, bytes_for
 from spillq._buffer.chunk import cost_of
 from spillq._buffer.log import Log
-from spillq._buffer.orders import NoRoom
+from spillq._buffer.orders import NoRoom, TooLarge
 from spillq._buffer.shelves import Shelves, Turn
 from spillq._buffer.state import State
 from spillq._buffer.updates import Updates
@@ -132,7 +132,9 @@ class Space:
             hopeless = size > budget.unreserved + budget.used
             spared = hopeless or (budget.is_squeezed and not urgent)
             if not self._free_something(() if spared else victims):
-                raise NoRoom(f"the disk limit of {budget.limit} bytes leaves no room")
+                raise (TooLarge if hopeless else NoRoom)(
+                    f"the disk limit of {budget.limit} bytes leaves no room"
+                )
             self.measure()
 
     def _free_something(self, victims: Sequence[Log]) -> bool:

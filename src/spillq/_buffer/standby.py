@@ -5,6 +5,7 @@ call. So a second thread puts the overdue entries in a journal, with three syste
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 from spillq._buffer.archive import Archive, group_into_blocks
@@ -12,10 +13,12 @@ from spillq._buffer.chunk import Chunk
 from spillq._buffer.log import Log
 from spillq._buffer.shelves import Turn
 from spillq._buffer.state import State
+from spillq._clock import Signal
 from spillq._storage.frame import Effort
 from spillq._storage.protocol import Journaling, SegmentKey
 from spillq._threads import real_lock
 
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.005, 3600.0
 _GRACE = 0.2  # the share of the time allowed for a write after which the worker counts as late
 
 
@@ -26,10 +29,23 @@ class Standby:
         self._session = session
         self._turn = turn
         self._delay = state.write_delay + _GRACE * ((state.settings.sync_interval or 0) - state.write_delay)
+        self.wake = Signal(real_lock())
         self._lock = real_lock()  # from planning a file to having written it
         self._files: dict[SegmentKey, int] = {}  # each with the end of its entries
 
-    def step(self) -> float:
+    def serve(
+        self, is_idle: Callable[[], bool], is_over: Callable[[], bool], wake_worker: Callable[[], None]
+    ) -> None:
+        """The thread's life, in real time whatever the buffer's clock. `wake` ends its idleness."""
+        self.wake.wait(-1)
+        while not is_over():
+            idle, seconds = is_idle(), self._step()
+            if self._state.orders.kick:  # by something that fell due in its turn
+                wake_worker()
+            wait = min(max(min(seconds, self._state.write_delay), _SHORTEST_WAIT), _LONGEST_WAIT)
+            self.wake.wait(-1 if idle and seconds == math.inf else wait)
+
+    def _step(self) -> float:
         """Journal what is overdue. Return the seconds until the next look, or infinity if nothing waits."""
         state = self._state
         with self._lock:
@@ -72,6 +88,9 @@ class Standby:
             blocks = [archive.encode_group(key, archive.key_id, it, epoch, Effort.NONE) for it in groups]
             self._session.write_journal(key, blocks)
 
+    def _remove(self, key: SegmentKey) -> None:
+        self._archive.call(lambda _: self._session.remove_journal(key))
+
     def clear(self) -> None:
         """Remove the files whose entries have all been written or have left. The worker calls it."""
         state = self._state
@@ -82,7 +101,7 @@ class Standby:
                     with self._turn():
                         first = next(log.unwritten(state.leased_unwritten(log)), None)
                     if not first or first.start >= end:
-                        self._archive.call(lambda _, key=key: self._session.remove_journal(key))  # type: ignore[misc]
+                        self._remove(key)
                         with self._turn():
                             log.journaled.clear(key.first, end)
                         del self._files[key]

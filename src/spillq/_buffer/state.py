@@ -29,6 +29,7 @@ from spillq._settings import BufferSettings
 
 _OWN_RANK = 1 << 63  # after every adopted run
 _CLOCK_JUMP = 1.0
+_STORE_WARNING_INTERVAL = 60.0
 _MOST_UNTOLD = 10_000
 _LONGEST_LEAD = 0.25  # seconds allowed for a write, so that it is done when sync_interval is up
 
@@ -87,6 +88,7 @@ class State:
         self.leaving: tuple[Log, Exit, Chunk | None] | None = None  # taken out, and not yet counted
         self.losses: list[Loss] = []
         self.warnings: list[str] = []
+        self._warn_of_store_at = -math.inf
         self.wants_losses = self.codec_has_refused = False
         self.abandoned = False  # the worker is to close the buffer
         self.observers: list[Observer] = []
@@ -296,6 +298,11 @@ class State:
                 self.losses[index] = earlier._replace(totals=earlier.totals + loss.totals)
                 return
         self.losses.append(loss)
+
+    def warn_of_store(self, message: str) -> None:
+        if self.now >= self._warn_of_store_at:
+            self._warn_of_store_at = self.now + _STORE_WARNING_INTERVAL
+            self.warnings.append(message)
 
     def take_untold(self) -> tuple[list[Loss], list[str]]:
         untold, self.losses, self.warnings = (self.losses, self.warnings), [], []

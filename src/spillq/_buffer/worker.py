@@ -1,14 +1,14 @@
-"""The only caller of the store. It plans under the lock, does I/O outside it, and applies under it."""
+"""The worker's loop: callers' jobs, and its own chores. It plans under the lock, and does I/O outside it."""
 
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
-from spillq._buffer import moves
 from spillq._buffer.archive import Archive
 from spillq._buffer.budget import bytes_for
+from spillq._buffer.commits import Commits
 from spillq._buffer.merger import Merger
 from spillq._buffer.orders import NoRoom, Purpose, Task
 from spillq._buffer.report import encode_report
@@ -21,10 +21,9 @@ from spillq._buffer.writer import Writer
 from spillq._errors import StoreError
 from spillq._records import DropReason
 from spillq._storage.cipher import Cipher
-from spillq._storage.protocol import Journaling, Reserving, SegmentGone, StoreSession
+from spillq._storage.protocol import Journaling, Reserving, StoreSession
 
 _RETRY = 1.0  # seconds between a failing store's unasked tries
-_ERROR_WARNING_INTERVAL = 60.0
 
 
 class Worker:
@@ -40,12 +39,15 @@ class Worker:
         self.standby = None
         if state.settings.sync_interval and isinstance(session, Journaling):
             self.standby = Standby(state, self._archive, session, turn)
+        self._commits = Commits(
+            state, self._writer, self._space, self._shelves, self._updates, self.standby, turn
+        )
         self._tasks: dict[Task, Callable[..., Any]] = {
-            Task.WRITE: self._write_batch,
-            Task.RECOPY: self._replace_lost_copies,
-            Task.COMMIT: self._commit,
-            Task.SETTLE: self._sync_written,
-            Task.FLUSH: self._flush,
+            Task.WRITE: self._commits.write_batch,
+            Task.RECOPY: self._commits.replace_lost_copies,
+            Task.COMMIT: self._commits.commit,
+            Task.SETTLE: self._commits.sync_written,
+            Task.FLUSH: self._commits.flush,
             Task.RESERVE: self._reserve,
             Task.MEASURE: self._space.measure,
             Task.LOAD: self._shelves.load,
@@ -57,7 +59,7 @@ class Worker:
         }
         self.opened = self.stopped = self._has_seen_exit = False
         self.look_at = math.inf  # when to look again at what users have done since the last look
-        self._poll_at = self._retry_at = self._warn_at = -math.inf
+        self._poll_at = -math.inf
         self._failed: Callable[..., Any] | None = None  # what `orders.error` came from
         state.shared = session.shared
         if not state.may_drop and isinstance(session, Reserving):
@@ -75,7 +77,7 @@ class Worker:
             self.open()
             self._shelves.claim(False)
             self._merger.merge_some()  # here too, since a short job may end before the first upkeep does
-            self._poll()
+            self._shelves.poll()
             self._space.tend_reservation()
         finally:
             self._state.orders.busy_since = math.inf
@@ -104,7 +106,7 @@ class Worker:
             looking = now >= self.look_at
             if looking:
                 self.look_at = math.inf
-            may_write = now >= self._retry_at
+            may_write = now >= self._commits.retry_at
             commit = may_write and now >= self._commit_at()
             ahead = may_write and state.should_write_ahead()
             marks = may_write and (looking or bool(self._updates.pending))
@@ -112,19 +114,23 @@ class Worker:
             drained = len(state.live.disk.drained) > state.write_through or bool(state.dead.disk.drained)
             tidy = marks or (may_write and (drained or state.shared))
         if commit:
-            self._attempt(self._commit if state.settings.sync_interval is not None else self._sync_written)
+            self._attempt(
+                self._commits.commit
+                if state.settings.sync_interval is not None
+                else self._commits.sync_written
+            )
         if state.exiting and not self._has_seen_exit:  # a poll could find a loss that nobody lives to report
             self._has_seen_exit, self._poll_at = True, now + self._archive.session.poll_interval
         if now >= self._poll_at:
             self._poll_at = now + self._archive.session.poll_interval
             self._attempt(self._upkeep)
         if ahead and (not commit or state.memory_cost > state.settings.max_memory_bytes):
-            self._attempt(self._write_ahead)
+            self._attempt(self._commits.write_ahead)
         if tidy:
-            self._attempt(self._tidy, marks)
+            self._attempt(self._commits.tidy, marks)
         with self._turn():
             write_at = state.now if state.should_write_ahead() else self._commit_at()
-            return min(max(write_at, self._retry_at), self._poll_at, self.look_at, state.next_due())
+            return min(max(write_at, self._commits.retry_at), self._poll_at, self.look_at, state.next_due())
 
     def _commit_at(self) -> float:
         """When the oldest entry that is not durable has to be made so."""
@@ -144,7 +150,7 @@ class Worker:
             if not self.opened and action != self.close:
                 self.open()
             result = action(*arguments)
-            if self._failed and action in (self._failed, self._flush) and not state.shared:
+            if self._failed and action in (self._failed, self._commits.flush) and not state.shared:
                 self._failed = orders.error = None
             return result, None
         except Exception as cause:
@@ -156,194 +162,37 @@ class Worker:
                     state.budget.reserved = None  # pushes go on in memory while a server is down
                 reading = state.shared or action in (self._shelves.load, self._shelves.read)
                 orders.failed(error, time.monotonic() - orders.busy_since, reading=reading)
-                self._failed, self._retry_at = action, state.now + _RETRY
+                self._failed, self._commits.retry_at = action, state.now + _RETRY
                 state.report_changed = True
-                self._warn(f"the store is failing, and will be tried again: {error}")
+                state.warn_of_store(f"the store is failing, and will be tried again: {error}")
             return None, error
         finally:
             orders.busy_since = math.inf
-
-    def _warn(self, message: str) -> None:
-        state = self._state
-        if state.now >= self._warn_at:
-            self._warn_at = state.now + _ERROR_WARNING_INTERVAL
-            state.warnings.append(message)
-
-    def _write(self, write: Callable[[], None]) -> None:
-        """Write live entries. One that is too large for the disk does not hold up those behind it."""
-        patient = True
-        while True:
-            try:
-                self._write_or_retry(write)
-                break
-            except StoreError as error:
-                if not ((patient or isinstance(error, NoRoom)) and self._pass_over_large_entry()):
-                    raise
-                patient = not self._state.shared  # each try may take a whole time-out
-        self._retry_at = -math.inf
-        if self.standby:
-            self.standby.clear()
-
-    def _write_or_retry(self, write: Callable[[], None]) -> None:
-        """If a working store fails, look for what has changed and try once more."""
-        try:
-            write()
-        except NoRoom:
-            raise
-        except StoreError as error:
-            if (self._state.orders.error or self._state.shared) and not isinstance(error, SegmentGone):
-                raise
-            self._poll()
-            write()
-
-    def _pass_over_large_entry(self) -> bool:
-        state, log = self._state, self._state.live
-        with self._turn():
-            first = next(log.unwritten(state.leased_unwritten(log)), None)
-            large = first and state.budget.batch_cost < first.cost < log.unwritten_cost
-            if not (first and large and (state.may_drop or state.closing)) or first.start < state.requeued_to:
-                return False
-            log.pass_over(first)
-            return True
-
-    def _write_batch(self, purpose: Purpose) -> None:
-        self._write(lambda: self._writer.write_batch(self._state.live, purpose))
-
-    def _write_ahead(self) -> None:
-        """Prepare for a spill, or make the one that returning entries have made overdue."""
-        state, limit = self._state, self._state.settings.max_memory_bytes
-        overfull = state.memory_cost > limit
-        self._write_batch(Purpose.SPILL if overfull else Purpose.COPY)
-        if overfull and state.live.may_lack_copies:
-            self._replace_lost_copies()
-            with self._turn():
-                end = min(state.live.spill_point(state.memory_cost - limit), state.live.written)
-                state.spill(state.live, end, dropping=state.may_drop)
-                if state.live.resident < end and (error := state.lack_of_copies()):
-                    raise error
-
-    def _commit(self, purpose: Purpose = Purpose.COPY) -> None:
-        state = self._state
-        with self._turn():
-            end = state.live.next_seq
-        try:
-            self._write(lambda: self._writer.write_to(state.live, end, purpose))
-        finally:
-            self._tidy(True, sync=True, purpose=purpose)
-
-    def _sync_written(self) -> None:
-        self._tidy(True, sync=True)
-
-    def _replace_lost_copies(self, *, last_chance: bool = False) -> None:
-        if self._state.live.may_lack_copies:
-            with suppress(StoreError):  # the entries are still in memory, and the next poll tries again
-                self._delete_drained()  # a lost segment's name is used again
-                self._writer.recopy(last_chance=last_chance)
-            with self._turn():
-                if error := self._state.lack_of_copies():
-                    self._warn(f"{error}. A kill would lose them")
-
-    def _flush(self, purpose: Purpose) -> None:
-        self._poll()
-        with suppress(StoreError):  # first, since on a full disk the commit needs their room
-            self._delete_drained()
-        try:
-            self._commit(purpose)
-        finally:
-            self._replace_lost_copies(last_chance=purpose is Purpose.FLUSH)
-        if self._state.live.disk.dirty:  # the notes of entries that were written again
-            self._sync_written()
-        self._delete_drained()
-
-    def _tidy(self, marks: bool, *, sync: bool = False, purpose: Purpose = Purpose.COPY) -> None:
-        """Store what has left or moved."""
-        with ExitStack() as last:  # whatever fails: a full disk must drain, and what was written be synced
-            if sync or marks:
-                last.callback(self._writer.sync)
-            last.callback(self._store_updates, marks)
-            if sync or (marks and self._state.moves):
-                self._finish_moves(purpose)
-
-    def _store_updates(self, marks: bool) -> None:
-        state, updates = self._state, self._updates
-        if self.standby:
-            self.standby.clear()
-        with self._turn():
-            for log in (state.live, state.dead):
-                if len(log.disk.drained) > state.write_through or state.closing:
-                    updates.collect_drained(log)
-                if state.shared:
-                    updates.collect_leaving(log)
-                if marks:
-                    updates.collect_marks(log)
-        updates.apply()
-
-    def _finish_moves(self, purpose: Purpose) -> None:
-        """Make entries durable in the log that they moved to, and only then give up their old places."""
-        state, requeued_to = self._state, -1
-        with self._turn():
-            begun, state.moved_since = list(state.moves), math.inf
-            if not (begun or state.requeued_to or state.dead.unwritten_cost):
-                return
-        while requeued_to != state.requeued_to:  # a dead letter may be requeued before it is written
-            requeued_to = state.requeued_to
-            self._writer.write_to(state.live, requeued_to, purpose)
-            with self._turn():
-                end = state.dead.next_seq
-            self._writer.write_to(state.dead, end, purpose)
-        self._writer.sync()
-        with self._turn():
-            moves.finish(state, begun)
-            if state.requeued_to == requeued_to:
-                state.requeued_to = 0
-
-    def _delete_drained(self) -> None:
-        if self.standby:
-            self.standby.clear()
-        with self._turn():
-            self._updates.collect_drained(self._state.live)
-        self._updates.apply()
-        self._space.measure()
 
     def _reserve(self, cost: int) -> None:
         """Reserve room for a push, or raise NoRoom."""
         state, space = self._state, self._space
         if space.reserve(cost):
             return
-        self._writer.write_to(
-            state.live, state.live.next_seq, Purpose.COPY
-        )  # they take less than they reserved
+        # Entries take less room than they had reserved.
+        self._writer.write_to(state.live, state.live.next_seq, Purpose.COPY)
         if space.reserve(cost):
             return
-        if not state.shared and state.consumed_at is None and self._poll():
+        if not state.shared and state.consumed_at is None and self._shelves.poll():
             self._hand_over(out_of_room=True)
         space.make_room(bytes_for(cost) - (state.budget.reserved or 0), (state.dead,))
         if not space.reserve(cost):
             raise NoRoom(f"the disk limit of {state.budget.limit} bytes leaves no room")
 
     def _hand_over(self, *, out_of_room: bool) -> None:
-        self._sync_written()  # so that nothing is left to fail halfway
+        self._commits.sync_written()  # so that nothing is left to fail halfway
         with self._turn():
             self._updates.collect_for_consumer(out_of_room=out_of_room)
         self._updates.apply()
 
-    def _poll(self) -> bool:
-        """Learn what others have done. Return whether one of them should have what this process holds."""
-        state = self._state
-        consuming = state.consumed_at is not None
-        news = self._archive.call(lambda session: session.poll(consuming=consuming))
-        with self._turn():
-            state.warnings += news.warnings
-            if news.claimable and not state.claimable:
-                state.claimable = state.changed = True
-            for log in (state.live, state.dead) if news.lost else ():
-                for held in [held for held in log.disk.segments if held.key in news.lost]:
-                    self._shelves.lose(log, held, news.lost[held.key])
-        return news.wanted and not consuming
-
     def _upkeep(self) -> None:
         state = self._state
-        wanted = self._poll()
+        wanted = self._shelves.poll()
         if wanted:
             self._hand_over(out_of_room=False)
         elif state.claimable and state.consumed_at is not None and not state.shared:
@@ -354,10 +203,10 @@ class Worker:
             for log in (state.live, state.dead) if state.shared else ():
                 while self._space.trim(log, cutoff_ms, DropReason.EXPIRED):
                     pass
-        self._replace_lost_copies()
+        self._commits.replace_lost_copies()
         if state.live.disk.dirty or state.dead.disk.dirty or state.moves:
             self.look_at = min(self.look_at, state.now + state.write_delay)
-        self._delete_drained()
+        self._commits.delete_drained()
         self._merger.merge_some()
         self._space.tend_reservation()
         with self._turn():
