@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillq import InvalidEntry, RetryBuffer
-from tests.support import assert_balanced, drain
+from spillq import BufferFull, InvalidEntry, RetryBuffer
+from tests.support import assert_balanced, drain, noise, number_of
 
 
 class Level(enum.IntEnum):
@@ -210,6 +210,33 @@ def test_a_rollback_finds_all_that_a_newer_codec_rejected(open_buffer, count):
     rolled_back = open_buffer(codec=JsonCodec())
     assert rolled_back.dead_letters.requeue() == 9900
     assert drain(rolled_back) == [value for value in values if "n" in value]
+
+
+@pytest.mark.parametrize("every", [1, 2, 10])
+def test_rejected_entries_are_not_lost_in_a_lane_that_is_at_its_limit(open_buffer, clock, every):
+    class Picky:
+        encode = bytes
+
+        def decode(stored):
+            return stored if number_of(stored) % every else 1 / 0
+
+    options, count = {"max_disk_bytes": "4MiB", "when_full": "raise", "clock": clock}, 0
+    with open_buffer(**options) as before, pytest.raises(BufferFull):
+        for count in range(10_000):
+            before.push(noise(count, 1000))
+    with open_buffer(codec=Picky, **options) as deployed:
+        taken = drain(deployed)
+    rolled_back = open_buffer(clock=clock)
+    found = [*taken, *drain(rolled_back), *(letter.payload for letter in rolled_back.dead_letters)]
+    assert sorted(map(number_of, found)) == list(range(count))
+
+
+def test_a_pending_entry_that_the_codec_would_reject_is_shown_as_stored(open_buffer):
+    with open_buffer() as plain:
+        bad, _ = plain.push_many([b"{", b"1"]).ids
+    buffer = open_buffer(codec=JsonCodec())
+    assert [entry.payload for entry in buffer.entries()] == [b"{", 1]
+    assert buffer.get(bad).payload == b"{"
 
 
 def test_a_long_run_of_rejected_entries_does_not_overflow_the_stack(open_buffer):

@@ -6,6 +6,8 @@ from contextlib import suppress
 import pytest
 
 from spillq import BufferFull, RetryBuffer, StoreError
+from spillq._storage.lmdb import datafile
+from tests.durability.faults import Fault
 from tests.support import allocated_bytes, assert_balanced, drain, eventually, noise, number_of
 
 MIB = 1 << 20
@@ -88,17 +90,21 @@ def test_the_limit_comes_down_as_the_backlog_drains(volume, open_buffer, clock):
     eventually(lambda: clock.advance(1) or buffer.stats().disk_limit_bytes < 10 * MIB)
 
 
-def test_room_that_a_push_was_promised_cannot_be_taken(mount, open_buffer):
-    volume = mount("32m")
-    buffer, accepted = open_buffer(when_full="raise", sync_interval=None, max_disk_fraction=None), []
-    with pytest.raises(BufferFull):
-        for number in range(100_000):
+@pytest.mark.parametrize("takes", ["all blocks", "each block that is freed", "all inodes"])
+@pytest.mark.parametrize("sync_interval", [None, 1])
+def test_room_that_a_push_was_promised_cannot_be_taken(mount, open_buffer, monkeypatch, takes, sync_interval):
+    volume, accepted = mount("32m", "nr_inodes=200"), []
+    buffer = open_buffer(when_full="raise", sync_interval=sync_interval, max_disk_fraction=None)
+    with suppress(BufferFull):
+        for number in range(25_000):
             if number == 3000:
-                volume.fill()
+                volume.use_up_inodes() if takes == "all inodes" else volume.fill()
+                greed = Fault(monkeypatch, (datafile, "write_blocks"), (os, "pwrite"), instead=volume.fill)
+                greed.on = takes == "each block that is freed"
             buffer.push(payload := noise(number, SIZE))
             accepted.append(payload)
     assert not buffer.close()
-    assert len(accepted) >= 3000 and drain(open_buffer()) == accepted
+    assert 3000 <= len(accepted) < 25_000 and drain(open_buffer()) == accepted
 
 
 @pytest.mark.parametrize("fraction", [0.5, None])

@@ -98,6 +98,18 @@ def test_a_process_that_only_produces_feeds_one_that_consumes(open_buffer, clock
     assert assert_balanced(producer).handed_over > 3000
 
 
+@pytest.mark.parametrize("limit", [{}, {"max_age": 8}, {"max_entries": 10}, {"sync_interval": None}])
+def test_a_trickle_reaches_the_consumer_before_any_limit_drops_it(open_buffer, clock, limit):
+    producer, consumer = open_buffer(clock=clock, **limit), open_buffer(clock=clock, **limit)
+    received = drain(consumer)
+    fill(producer, range(5))
+    for _ in range(40):
+        clock.advance(1)
+        eventually(lambda: clock.waiting == 2)
+        received += drain(consumer)
+    assert numbers(received) == list(range(5))
+
+
 def test_a_producer_that_begins_to_consume_gets_back_what_nobody_took(open_buffer, clock):
     idle, producer = (
         open_buffer(clock=(own_clock := type(clock)())),

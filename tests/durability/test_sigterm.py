@@ -79,6 +79,47 @@ def test_every_push_that_returned_is_kept(tmp_path, threads):
     assert returned and returned <= set(recover(tmp_path / "buffer")[0])
 
 
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "buffer = open_(); asyncio.run(listen())",
+        "buffer = concurrent.futures.ThreadPoolExecutor().submit(open_).result()",
+    ],
+)
+def test_the_main_thread_takes_a_signal_that_it_finds_at_its_default(tmp_path, opening):
+    source = f"""
+        import asyncio, concurrent.futures, time
+        IMPORTS
+        open_ = lambda: RetryBuffer(directory, sync_interval=None)
+        async def listen():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, print)
+        {opening}
+        fill(buffer, range(5))
+        print(flush=True)
+        time.sleep(600)
+    """
+    assert terminated(tmp_path, source) == (-signal.SIGTERM, "")
+    assert recover(tmp_path / "buffer")[0] == list(range(5))
+
+
+@pytest.mark.parametrize("ending", ["signal.raise_signal(signal.SIGTERM)", "pass"])
+def test_forwarders_deliver_side_by_side(tmp_path, ending):
+    source = f"""
+        import threading
+        IMPORTS
+        from spillq import Forwarder
+        together, kept = threading.Barrier(3), []
+        for name in "abc":
+            kept.append(Forwarder(RetryBuffer(directory, name=name), lambda _: together.wait(2), linger=600))
+            fill(kept[-1].buffer, [1])
+        print(flush=True)
+        {ending}
+    """
+    with running(tmp_path, source) as process:
+        process.wait(PATIENCE)
+    assert [recover(tmp_path / "buffer", name=name)[0] for name in "abc"] == [[]] * 3
+
+
 def test_an_asyncio_buffer_is_covered(tmp_path):
     source = """
         import asyncio

@@ -17,7 +17,7 @@ from spillq._buffer.lease import LeaseBase
 from spillq._buffer.orders import Steps
 from spillq._buffer.report import stats_of
 from spillq._buffer.state import State
-from spillq._buffer.views import Undecodable, entries_of, payloads_of
+from spillq._buffer.views import Undecodable, entries_of, payloads_of, readable_payloads_of
 from spillq._errors import ConfigError, InvalidEntry
 from spillq._records import (
     Codec,
@@ -164,10 +164,8 @@ class BufferBase(Generic[T]):
         for chunk, grant in sightings:
             state: EntryState = "leased" if grant else "delayed" if chunk.note.not_before > now else "queued"
             if wanted in (None, state):
-                values = payloads_of(chunk, self._codec)
-                for entry in entries_of(chunk, values, epoch, state, grant.owner if grant else None):
-                    if not isinstance(entry.payload, Undecodable):
-                        yield entry
+                values = readable_payloads_of(chunk, self._codec)
+                yield from entries_of(chunk, values, epoch, state, grant.owner if grant else None)
 
     def _wrap(self, kind: Callable[..., L], grant: Grant, chunks: list[Chunk]) -> L:
         return kind(self._engine, grant, *self._decode(chunks, grant), self)

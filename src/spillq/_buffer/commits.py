@@ -44,6 +44,12 @@ class Commits:
                 self._write_or_retry(write)
                 break
             except StoreError as error:
+                state = self._state
+                if state.budget.reserved and not (
+                    state.shared or state.requeued_to or isinstance(error, NoRoom)
+                ):
+                    self._writer.write_into_reservation()
+                    break
                 # A copy that may not evict has to wait for the spill, which may.
                 gives_up = (
                     (purpose is not Purpose.COPY or isinstance(error, TooLarge))
@@ -52,7 +58,7 @@ class Commits:
                 )
                 if not (gives_up and self._pass_over_large_entry()):
                     raise
-                patient = not self._state.shared  # each try may take a whole time-out
+                patient = not state.shared  # each try may take a whole time-out
         self.retry_at = -math.inf
         if self._standby:
             self._standby.clear()
@@ -95,12 +101,15 @@ class Commits:
                 if state.live.resident < end and (error := state.lack_of_copies()):
                     raise error
 
-    def commit(self, purpose: Purpose = Purpose.COPY) -> None:
+    def write_all(self, purpose: Purpose = Purpose.COPY) -> None:
         state = self._state
         with self._turn():
             end = state.live.next_seq
+        self._write(lambda: self._writer.write_to(state.live, end, purpose), purpose)
+
+    def commit(self, purpose: Purpose = Purpose.COPY) -> None:
         try:
-            self._write(lambda: self._writer.write_to(state.live, end, purpose), purpose)
+            self.write_all(purpose)
         finally:
             self.tidy(True, sync=True, purpose=purpose)
 
@@ -166,12 +175,32 @@ class Commits:
             self._writer.write_to(state.live, requeued_to, purpose)
             with self._turn():
                 end = state.dead.next_seq
-            self._writer.write_to(state.dead, end, purpose)
+            self._write_dead_letters(end, purpose)
         self._writer.sync()
         with self._turn():
             moves.finish(state, begun)
             if state.requeued_to == requeued_to:
                 state.requeued_to = 0
+
+    def _write_dead_letters(self, end: int, purpose: Purpose) -> None:
+        """At the limit, the old places of those that are written make room for the next."""
+        state, log = self._state, self._state.dead
+        while True:
+            try:
+                return self._writer.write_to(log, end, purpose)
+            except StoreError:
+                with self._turn():
+                    written = [
+                        it
+                        for it in state.moves
+                        if not it.source.dead and it.first + len(it.part) <= log.written
+                    ]
+                if not written or state.requeued_to:
+                    raise
+            self._writer.sync()
+            with self._turn():
+                moves.finish(state, () if state.requeued_to else written)
+            self.delete_drained()
 
     def delete_drained(self) -> None:
         if self._standby:

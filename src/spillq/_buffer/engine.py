@@ -256,7 +256,6 @@ class Engine:
             if state.orders.kick or (not state.orders.error and state.should_write_ahead()):
                 if not self._thread:
                     self._start_worker()
-                    sigterm.install()  # a server may have put the default back in its forked child
                 self._wake_worker()
         if state.changed:
             for wake in self._waiters:

@@ -6,9 +6,15 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import spillq._storage.lmdb.locks  # noqa: F401 - its fork hook has to run before ours starts any thread
+
+
+@runtime_checkable
+class Slow(Protocol):
+    def begin_stopping(self) -> None:
+        """Called on all before any `at_exit`, so that their time limits do not add up."""
 
 
 class Member(Protocol):
@@ -73,6 +79,9 @@ def _at_exit() -> None:
     with ExitStack() as calls:  # in reverse, and all of them even if one raises
         for member in list(_members):
             calls.callback(member.at_exit)
+        for member in list(_members):
+            if isinstance(member, Slow):
+                calls.callback(member.begin_stopping)
 
 
 def _after_fork() -> None:

@@ -4,7 +4,7 @@ A move takes effect at once in memory. On disk, the old place is given up only w
 so a kill may leave an entry in both and never in neither. If the new place cannot be written, it is undone.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -36,6 +36,17 @@ def finish(state: State, moves: Iterable[Move]) -> None:
             if not move.held.gone:
                 part = move.part
                 move.source.disk.mark(move.held, part.start, part.end, Settled.YES, part.totals)
+
+
+def can_all_be_undone(state: State, letters: Sequence[Chunk]) -> bool:
+    """Whether these dead letters still have their old places, so that no other need be evicted for them."""
+    start, end = letters[0].start, letters[-1].end
+    spans = (
+        (it.first, it.first + len(it.part))
+        for it in list(state.moves)
+        if not (it.source.dead or it.held.gone)
+    )
+    return sum(max(min(high, end) - max(low, start), 0) for low, high in spans) >= sum(map(len, letters))
 
 
 def undo(state: State, target: Log, start: int, end: int) -> int:

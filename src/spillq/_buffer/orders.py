@@ -33,6 +33,7 @@ class Purpose(Enum):
     COPY = auto()  # against a kill; they stay in memory
     RECOPY = auto()  # the same, after a copy was lost
     SPILL = auto()  # memory is full
+    RESERVED = auto()  # the volume has no room but what was reserved for them
     FLUSH = auto()  # the program wants them out of memory, or is ending
 
 

@@ -34,47 +34,53 @@ class Buffer(Protocol):
         """Have everything made durable, without waiting."""
 
 
+class _ThreadState(threading.local):
+    has_tried = False  # and could not take the signal
+    mask: "set[int] | None" = None  # from before a fork
+
+
 _buffers: dict[Buffer, None] = {}
+_wanted_by: set[Buffer] = set()
 _watched: "weakref.ref[object] | None" = None
 _signalled_at = math.inf
-_forking = threading.local()
+_here = _ThreadState()
 
 
 def register(buffer: Buffer) -> None:
     _buffers[buffer] = None
-    install()
+    if buffer.settings.handle_sigterm:
+        _wanted_by.add(buffer)
+    _here.has_tried = False
+    watch()
 
 
 def unregister(buffer: Buffer) -> None:
     _buffers.pop(buffer, None)
-    if not _is_wanted() and signal.getsignal(signal.SIGTERM) is _on_sigterm:
+    _wanted_by.discard(buffer)
+    if not _wanted_by and signal.getsignal(signal.SIGTERM) is _on_sigterm:
         with suppress(ValueError):  # not the main thread
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _is_wanted() -> bool:
-    return any(buffer.settings.handle_sigterm for buffer in list(_buffers))
-
-
-def install() -> None:
-    """Take the signal if a buffer wants it, nobody else has it, and this is the main thread."""
-    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and _is_wanted() and not _is_caught_from_c():
-        with suppress(ValueError):
-            signal.signal(signal.SIGTERM, _on_sigterm)
-    watch()
-
-
 def watch() -> None:
-    """Arrange to take the signal when the program's own handler gives it up.
+    """Take the signal if it is at its default, or else arrange to when the program's handler gives it up.
 
-    Uvicorn stops gracefully, puts the default back and raises the signal again, so no exit hook runs. Its
-    handler is freed between the last two steps, and that is the only sign of them.
+    Every call of a buffer comes here, since servers and event loops put the default back. Uvicorn then
+    raises the signal again at once. Its handler is freed between the two, and that is the only sign of them.
     """
     global _watched
-    handler = _signal.getsignal(_SIGTERM)  # at every turn, where the wrapper in `signal` would cost a sixth
-    if handler is not _on_sigterm and callable(handler) and not (_watched and _watched() is handler):
+    handler = _signal.getsignal(_SIGTERM)  # the wrapper in `signal` would cost a sixth of a turn
+    if handler is _on_sigterm or not _wanted_by:
+        return
+    if handler == _signal.SIG_DFL and not _here.has_tried:
+        _here.has_tried = True
+        with suppress(ValueError):  # not the main thread
+            if not _is_caught_from_c():
+                signal.signal(signal.SIGTERM, _on_sigterm)
+                _here.has_tried = False
+    elif callable(handler) and not (_watched and _watched() is handler):
         with suppress(TypeError):  # not every callable can be watched
-            _watched = weakref.ref(handler, lambda _: install())
+            _watched = weakref.ref(handler, lambda _: watch())
 
 
 def _is_caught_from_c() -> bool:
@@ -133,11 +139,12 @@ def _stop() -> None:
 def _before_fork() -> None:
     """Python forgets a signal that reaches a child before it is ready, so the signal has to wait."""
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        _here.mask = set(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]))
 
 
 def _after_fork() -> None:
-    if (mask := _forking.__dict__.pop("mask", None)) is not None:
+    mask, _here.mask, _here.has_tried = _here.mask, None, False
+    if mask is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

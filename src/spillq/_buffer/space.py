@@ -44,7 +44,7 @@ class Space:
         budget, self._unmeasured = self._state.budget, 0
         with self._turn():
             budget.update(usage)
-            if budget.reserved and budget.reserved > budget.free:  # blocks that were on loan have been taken
+            if budget.reserved and budget.reserved > budget.free:  # where its blocks could not be allocated
                 budget.reserved = max(int(budget.free), self._owed())
 
     def _announce(self, size: int) -> None:
@@ -106,6 +106,9 @@ class Space:
                 self.reserve()
             elif self._announced - reserved > budget.kept_back // 4:
                 self._announce(reserved)
+
+    def give_up_reservation(self) -> None:
+        self._announce(0)
 
     def count_written(self, size: int) -> None:
         """Under the lock, turn reserved room into used room."""

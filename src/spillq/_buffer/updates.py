@@ -1,5 +1,6 @@
 """What the store has yet to hear of held segments: their marks, deletions and hand-overs."""
 
+import math
 from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from spillq._errors import StoreError
 from spillq._records import Totals
 from spillq._storage.protocol import Marks, SegmentGone, SegmentKey
 
+_LONGEST_WITH_PRODUCER = 30.0
 _IDLE_CONSUMER = 30.0  # seconds after which a shared store gets back what was claimed
 
 
@@ -74,17 +76,21 @@ class Updates:
             if unused and held.live:
                 self._hand_over(log, held)
 
-    def collect_for_consumer(self, *, out_of_room: bool) -> None:
-        """Under the lock, hand over what a process that only produces has adopted or stored.
+    def should_hand_over_own(self) -> bool:
+        """Under the lock, whether what a process that only produces has pushed should wait no longer."""
+        state, settings = self._state, self._state.settings
+        own = [held for held in state.live.disk.segments if not held.claimed]
+        first = state.live.memory.oldest()
+        oldest = own[0].oldest if own else first.oldest if first else state.now
+        aged = state.now - oldest > min(_LONGEST_WITH_PRODUCER, (settings.max_age or math.inf) / 8)
+        return len(own) > 1 or aged or 2 * state.pending >= (settings.max_entries or math.inf)
 
-        What it has stored itself goes once that has filled a segment, or the disk. A run goes whole or not
-        at all.
-        """
+    def collect_for_consumer(self, *, with_own: bool) -> None:
+        """Under the lock, hand over what a process that only produces has. A run goes whole or not at all."""
         state, live = self._state, self._state.live
         if state.consumed_at is not None or state.dead_readers or state.moves:
             return
-        own = sum(not held.claimed for held in live.disk.segments)
-        with_own = (own > 1 or out_of_room) and not (live.may_lack_copies or state.dead.unwritten_cost)
+        with_own &= not (live.may_lack_copies or state.dead.unwritten_cost)
         if with_own:
             state.spill(live, live.written)
         for log in (live, state.dead):

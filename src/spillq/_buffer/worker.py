@@ -10,7 +10,7 @@ from spillq._buffer.archive import Archive
 from spillq._buffer.budget import bytes_for
 from spillq._buffer.commits import Commits
 from spillq._buffer.merger import Merger
-from spillq._buffer.orders import NoRoom, Purpose, Task
+from spillq._buffer.orders import NoRoom, Task
 from spillq._buffer.report import encode_report
 from spillq._buffer.shelves import Shelves, Turn
 from spillq._buffer.space import Space
@@ -175,7 +175,7 @@ class Worker:
         if space.reserve(cost):
             return
         # Entries take less room than they had reserved.
-        self._writer.write_to(state.live, state.live.next_seq, Purpose.COPY)
+        self._commits.write_all()
         if space.reserve(cost):
             return
         if not state.shared and state.consumed_at is None and self._shelves.poll():
@@ -185,9 +185,12 @@ class Worker:
             raise NoRoom(f"the disk limit of {state.budget.limit} bytes leaves no room")
 
     def _hand_over(self, *, out_of_room: bool) -> None:
-        self._commits.sync_written()  # so that nothing is left to fail halfway
         with self._turn():
-            self._updates.collect_for_consumer(out_of_room=out_of_room)
+            with_own = out_of_room or self._updates.should_hand_over_own()
+        # First, so that nothing is left to fail halfway.
+        (self._commits.commit if with_own else self._commits.sync_written)()
+        with self._turn():
+            self._updates.collect_for_consumer(with_own=with_own)
         self._updates.apply()
 
     def _upkeep(self) -> None:

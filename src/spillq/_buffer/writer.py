@@ -3,6 +3,7 @@
 import math
 from contextlib import suppress
 
+from spillq._buffer import moves
 from spillq._buffer.archive import Archive
 from spillq._buffer.budget import PAGE, cost_for
 from spillq._buffer.chunk import Chunk, cost_of
@@ -17,6 +18,7 @@ from spillq._storage.frame import Effort
 from spillq._storage.protocol import Block, OverLimit, Segment, SegmentKey
 
 _FILE_OVERHEAD = 6 * PAGE
+_NO_LIMIT = 1 << 60
 _FAR_BEHIND = 12 << 20  # bytes of memory that wait to be written
 _MOST_SEGMENT_ENTRIES = 100_000  # these bound the work of reading, and the loss from evicting, one segment
 _MOST_SEGMENT_WRITES = 2_000
@@ -43,6 +45,21 @@ class Writer:
         if planned:
             self._write(log, planned, purpose, behind=behind)
             self._space.tend_reservation()
+
+    def write_into_reservation(self) -> None:
+        """Write all that was promised room at once, since that uses the reservation up."""
+        state, log = self._state, self._state.live
+        with self._turn():
+            planned = log.begin_write(state.leased_unwritten(log), _NO_LIMIT)
+            reserved, state.budget.reserved = state.budget.reserved, 0
+        try:
+            if planned:
+                self._write(log, planned, Purpose.RESERVED, behind=False)
+        except StoreError:
+            with self._turn():
+                state.budget.reserved = reserved
+            raise
+        self._space.give_up_reservation()
 
     def recopy(self, *, last_chance: bool) -> None:
         """Write the entries in memory that have no copy, newest first, as far as that evicts nothing.
@@ -89,27 +106,29 @@ class Writer:
             while segment is None:
                 with suppress(OverLimit):  # another host took the room first
                     segment = self._append(
-                        log, blocks, size, self._find_room(log, size + _FILE_OVERHEAD, purpose)
+                        log, blocks, size, self._find_room(log, planned, size + _FILE_OVERHEAD, purpose)
                     )
         finally:
             with self._turn():
                 self._finish(log, planned, segment)
 
-    def _find_room(self, log: Log, size: int, purpose: Purpose) -> int | None:
-        """Return the limit that the store is to check, or None for reserved room. Or raise NoRoom."""
+    def _find_room(self, log: Log, planned: list[Chunk], size: int, purpose: Purpose) -> int | None:
+        """Return the limit that the store is to check, or None for the whole reservation. Or raise NoRoom."""
         state, budget, space = self._state, self._state.budget, self._space
         moving = log.dead or bool(state.requeued_to)
+        if purpose is Purpose.RESERVED:
+            return None
         if purpose is Purpose.RECOPY:
             space.make_room(size)
             return budget.limit
         if not (state.may_drop or moving):
             if (size := size - (budget.reserved or 0)) <= 0:
-                return None
+                return _NO_LIMIT
             size -= budget.kept_back  # marks may have taken what these entries were promised
         elif log.dead or (purpose is Purpose.FLUSH and budget.is_squeezed):
             size -= budget.kept_back // 2  # a few entries are not worth a segment
         try:
-            space.make_room(size, self._victims(log, purpose), urgent=purpose is not Purpose.COPY)
+            space.make_room(size, self._victims(log, planned, purpose), urgent=purpose is not Purpose.COPY)
         except NoRoom:
             if not moving:
                 raise
@@ -118,10 +137,12 @@ class Writer:
             return budget.limit + budget.segment_bytes
         return budget.limit
 
-    def _victims(self, log: Log, purpose: Purpose) -> tuple[Log, ...]:
+    def _victims(self, log: Log, planned: list[Chunk], purpose: Purpose) -> tuple[Log, ...]:
         """What may be evicted for a write."""
         state = self._state
         if purpose is Purpose.COPY and state.requeued_to:
+            return ()
+        if log.dead and moves.can_all_be_undone(state, planned):
             return ()
         return (state.dead, state.live) if state.may_drop and not log.dead else (state.dead,)
 

@@ -15,6 +15,7 @@ from spillq._errors import BufferFull, ConfigError, StoreError
 
 _LOOK = 0.02  # seconds between a blocked push's looks at signals, and at whether waiting can help
 _QUIET_WAIT = 5.0  # seconds of waiting for room after which it says why
+_IN_MEMORY = 1 << 20
 _STDIN = 0
 
 
@@ -63,6 +64,7 @@ class _Feeder:
         self._buffer = buffer
         self._stop = stop
         self._blocking = buffer.settings.when_full == "block"
+        self._bypassing = False  # the disk did not take the last lines
         self._said: set[str] = set()
 
     def push(self, lines: list[bytes]) -> None:
@@ -70,13 +72,16 @@ class _Feeder:
         buffer, began, in_memory = self._buffer, time.monotonic(), False
         while True:
             try:
-                wait = _LOOK if self._blocking else None
-                buffer._engine.run(buffer._push_many(lines, None, 1, wait, or_in_memory=in_memory))
+                wait = None if not self._blocking else 0 if self._may_use_memory() else _LOOK
+                buffer._engine.run(
+                    buffer._push_many(lines, None, 1, _LOOK if in_memory else wait, or_in_memory=in_memory)
+                )
             except (BufferFull, StoreError) as error:
                 self.taken += error.accepted
                 lines = lines[error.accepted :]
-                # With nothing left to deliver, no amount of waiting makes room.
-                if not in_memory and (isinstance(error, StoreError) or (self._blocking and not len(buffer))):
+                if not in_memory and (
+                    isinstance(error, StoreError) or (self._blocking and self._may_use_memory())
+                ):
                     in_memory = True
                     self._say_once("lines that the disk cannot take are sent from memory", error)
                 elif self._stop or not self._blocking:
@@ -85,7 +90,14 @@ class _Feeder:
                     self._say_once("the input waits for the endpoint to take what came before", error)
             else:
                 self.taken += len(lines)
+                self._bypassing = in_memory
                 return
+
+    def _may_use_memory(self) -> bool:
+        """With nothing left to deliver, no wait makes room. From then on, a little keeps the sender busy."""
+        if self._bypassing:
+            return self._buffer.stats().memory_bytes < _IN_MEMORY
+        return not len(self._buffer)
 
     def _say_once(self, message: str, cause: Exception) -> None:
         if message not in self._said:

@@ -38,6 +38,7 @@ class Forwarder(ForwarderBase[T]):
     """
 
     _batch_type = Batch
+    _exit_by = 0.0
 
     def __init__(
         self,
@@ -105,12 +106,17 @@ class Forwarder(ForwarderBase[T]):
         else:
             self._start(_AFTER_FORK)
 
-    def at_exit(self) -> None:
-        if lifecycle.is_terminating():  # a send that began after this would be repeated
+    def begin_stopping(self) -> None:
+        self._exit_by = time.monotonic() + self.settings.close_timeout
+        if lifecycle.is_terminating():  # a send that began after the stop would be repeated
             self._begin_closing(None)
-            complete(self._wait_for_senders())
         else:
-            complete(self._deliver_before_exit())
+            self._soon(self._courier.make_haste)
+
+    def at_exit(self) -> None:
+        complete(
+            self._wait_for_senders() if lifecycle.is_terminating() else self._deliver_until(self._exit_by)
+        )
 
     def _start(self, delay: float) -> None:
         lifecycle.watch_for_exit()

@@ -255,15 +255,14 @@ class ForwarderBase(ABC, Generic[T]):
             engine.call(hurry, -1)
         return drained
 
-    async def _deliver_before_exit(self) -> None:
-        """Like closing, but stay alive and lose the linger: later exit hooks may still push."""
+    async def _deliver_until(self, deadline: float) -> None:
+        """Like closing, but stay alive: later exit hooks may still push."""
         engine, courier = self._engine, self._courier
 
         def is_over() -> bool:
             return not self._slots or (engine.call(courier.can_do_no_more) and self._is_idle())
 
-        self._soon(courier.make_haste)
-        await self._watch(is_over, time.monotonic() + self.settings.close_timeout)
+        await self._watch(is_over, deadline)
 
     def _begin_closing(self, timeout: Duration | None) -> None:
         seconds = self.settings.close_timeout if timeout is None else lifetime("timeout", timeout)

@@ -204,7 +204,8 @@ class Reserving(Protocol):
     def reserve(self, size: int) -> Usage:
         """Set this session's reservation, and then measure afresh. It lasts as long as the session does.
 
-        `Usage.used` counts the reservations of all other sessions.
+        `Usage.used` counts the reservations of all other sessions. An `append` with no `limit` has all the
+        entries that the reservation is for, and may use it up.
         """
 
 

@@ -99,7 +99,7 @@ class AsyncRetryBuffer(Generic[T]):
             except Exception:
                 self._opening = None
                 raise
-            sigterm.install()  # only the main thread may, and the buffer was opened on another
+            sigterm.watch()  # only the main thread can take the signal, and this was opened on another
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:

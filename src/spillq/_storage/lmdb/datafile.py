@@ -49,6 +49,13 @@ def write_blocks(path: str, blocks: Sequence[Block], *, size: int, durable: bool
     return os.stat(path)
 
 
+def image_of(blocks: Sequence[Block]) -> bytes:
+    """The file that these blocks make, built in memory."""
+    with open(os.memfd_create("spillq"), "rb") as file:
+        write_blocks(f"/proc/self/fd/{file.fileno()}", blocks, size=0, durable=False)
+        return file.read()
+
+
 def check(path: str) -> None:
     """Raise SegmentGone unless LMDB can map the file: it meets damage, and bad sectors, with a signal."""
     status = os.stat(path)

@@ -7,11 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from spillq._errors import StoreError
-from spillq._storage.files import free_bytes, make_directories, remove_file, status_of
+from spillq._storage.files import make_directories, remove_file, status_of
 from spillq._storage.lmdb import names
 from spillq._storage.lmdb.locks import PathLock
-
-_AMPLE = 64 << 20  # more free bytes than the other processes have on loan
 
 
 def _whole_pages(size: int) -> int:
@@ -60,23 +58,17 @@ class Reservation:
         self.allocated += size
         return True
 
-    def lend(self, size: int) -> int:
-        """On a volume that is nearly full, free some blocks for a write. Return how many bytes.
-
-        The file keeps its size, so other processes go on counting them.
-        """
-        if not (self._file and self._file.is_in_place()) or free_bytes(self._lane) > size + _AMPLE:
-            return 0
-        lent = min(_whole_pages(size), self.allocated)
-        os.ftruncate(self._file.descriptor, self.allocated - lent)
-        self.allocated -= lent
-        os.ftruncate(self._file.descriptor, self.size)
-        return lent
-
-    def take_back(self, size: int) -> None:
-        if self._file and size > 0:
-            with suppress(OSError):
-                self._allocate(self._file.descriptor, size)
+    def turn_into(self, path: str, data: bytes) -> None:
+        """Become a durable file. That needs no new block or inode, so no other program can get in between."""
+        assert self._file
+        descriptor, written = self._file.descriptor, 0
+        while written < len(data):
+            written += os.pwrite(descriptor, memoryview(data)[written:], written)
+        os.ftruncate(descriptor, len(data))
+        self.size = self.allocated = len(data)
+        os.fsync(descriptor)
+        os.rename(self.path, path)
+        self.close()
 
     def close(self) -> None:
         file, self._file = self._file, None

@@ -14,6 +14,7 @@ from spillq._storage.frame import context_of, is_intact
 from spillq._storage.lmdb import datafile, names
 from spillq._storage.lmdb.marksfile import pack_record, read_marks
 from spillq._storage.lmdb.names import Label
+from spillq._storage.lmdb.reservation import Reservation
 from spillq._storage.protocol import Block, Fate, Marks, SegmentGone, SegmentKey, Summary, summarize
 
 
@@ -48,6 +49,16 @@ class SegmentFiles:
             with suppress(OSError):
                 remove_file(self.data_path)
             raise
+
+    def create_from(self, reservation: Reservation, blocks: Sequence[Block]) -> None:
+        reservation.turn_into(self.data_path, datafile.image_of(blocks))
+        self._seal_as(summarize(blocks))
+
+    def _seal_as(self, summary: Summary) -> None:
+        label = Label(self.key, summary, allocated_bytes(self.data_path), sealed=True)
+        with suppress(OSError):  # on a full disk, the next holder reads the segment to rebuild it
+            self._relabel(label)
+        self.label = label
 
     def can_extend(self) -> bool:
         status = None if self.label.sealed else status_of(self.data_path)
@@ -120,10 +131,7 @@ class SegmentFiles:
         if any_blocks and not summary.totals:
             raise SegmentGone(Fate.DAMAGED, f"{self.data_path} holds no intact block")
         sync_path(self.data_path)  # its writer may have died before doing so
-        label = Label(self.key, summary, allocated_bytes(self.data_path), sealed=True)
-        with suppress(OSError):  # a full disk must not keep a backlog from draining
-            self._relabel(label)
-        self.label = label
+        self._seal_as(summary)
 
     def read(self, start: int) -> Generator[Block, None, None]:
         try:

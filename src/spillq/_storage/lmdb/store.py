@@ -2,7 +2,6 @@
 
 import errno
 import math
-import mmap
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -38,7 +37,6 @@ from spillq._storage.protocol import (
 
 _RESCAN_AFTER = 32 << 10  # bytes appended before other processes' use of the disk is measured again
 _SMALL_MARKS = 16 << 10
-_FILE_OVERHEAD = 6 * mmap.PAGESIZE
 
 
 class LmdbStore:
@@ -113,38 +111,30 @@ class LmdbSession:
         self, blocks: Sequence[Block], *, dead: bool, onto: SegmentKey | None, limit: int | None = None
     ) -> Segment:
         # `limit` is left to the caller's check: no lock spans the lane, so a race may overshoot by a write.
-        size = sum(len(block.data) + 1024 for block in blocks)
-        self._count_append(size, limit)
-        growing = self._growing.get(dead)
-        before = growing.stored_bytes if growing and growing.key == onto else 0
-        unused = self._reservation.lend(size + size // 8 + _FILE_OVERHEAD) if limit is None else 0
-        try:
-            with self._gate.lock:
-                segment = self._append(blocks, dead, onto)
-            unused -= segment.stored_bytes - (before if segment.key == onto else 0)
-            return segment
-        finally:
-            self._reservation.take_back(unused)
-
-    def _append(self, blocks: Sequence[Block], dead: bool, onto: SegmentKey | None) -> Segment:
-        run = self._own or self._begin_own_run()
-        if not run.lock.is_in_place():
-            raise StoreError(f"{run.path} was deleted while in use")
-        files = self._growing.get(dead)
-        if files and files.key == onto and files.can_extend():
-            files.extend(blocks)
+        self._count_append(sum(len(block.data) + 1024 for block in blocks), limit)
+        with self._gate.lock:
+            run = self._own or self._begin_own_run()
+            if not run.lock.is_in_place():
+                raise StoreError(f"{run.path} was deleted while in use")
+            from_reservation = limit is None and self._reservation.allocated > 0
+            files = self._growing.get(dead)
+            if files and files.key == onto and files.can_extend() and not from_reservation:
+                files.extend(blocks)
+                return run.describe(files)
+            run.names_unsynced = True
+            if files and files.key in run.segments:
+                files.seal()
+            key = SegmentKey(self._run_id, dead, Summary.unpack(blocks[0].header).first)
+            self.delete(key, damaged=False)  # a lost segment's name is used again
+            self._remove_failed()
+            self._failed = files = SegmentFiles(run.path, key)
+            if from_reservation:
+                files.create_from(self._reservation, blocks)
+            else:
+                files.create(blocks)
+            self._failed, self._growing[dead] = None, files
+            self._held.add_segment(run, files)
             return run.describe(files)
-        run.names_unsynced = True
-        if files and files.key in run.segments:
-            files.seal()
-        key = SegmentKey(self._run_id, dead, Summary.unpack(blocks[0].header).first)
-        self.delete(key, damaged=False)  # a lost segment's name is used again
-        self._remove_failed()
-        self._failed = files = SegmentFiles(run.path, key)
-        files.create(blocks)
-        self._failed, self._growing[dead] = None, files
-        self._held.add_segment(run, files)
-        return run.describe(files)
 
     def _remove_failed(self) -> None:
         """What a failed append left would overlap the segment that has its entries now."""
@@ -317,6 +307,8 @@ class LmdbSession:
         return NOTHING
 
     def reserve(self, size: int) -> Usage:
+        if size > self._reservation.size and not self._own:
+            self._begin_own_run()  # or the room would have nowhere to go
         self._reservation.resize(size)
         self._appended_since_scan = _RESCAN_AFTER
         if self._census:
