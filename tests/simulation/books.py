@@ -217,6 +217,13 @@ class Books:
         may_fail = call.error == "StoreError" and call.op not in ("offer", "pop", "lease", "close")
         if not (may_be_full or may_fail):
             self._report("unexpected-error", what)
+        elif (
+            call.op == "sync"
+            and "only in memory" in call.message
+            and life.touched
+            and self._room.crowded_at >= life.began_at
+        ):
+            return  # a lease may still hold entries whose segment was evicted
         elif not (self._was_troubled_lately(life) or (may_be_full and self._may_be_at_max_entries())):
             self._report("refused-with-room", what)
 

@@ -3,6 +3,7 @@
 from tests.simulation.scenario import KIB
 
 _MOST_DESCRIPTORS = 10  # "about 8"
+_MOST_DESCRIPTORS_UNSHARED = 68  # runs that were taken over while links failed: two for each of 32
 _MOST_THREADS = 3
 _MOST_TINY_RUNS = 48  # "a few dozen"
 _TINY = 64 * KIB
@@ -16,7 +17,8 @@ class Growth:
         self._weights = []
 
     def check_open(self, process):
-        if (count := process.descriptors()) > _MOST_DESCRIPTORS:
+        most = _MOST_DESCRIPTORS_UNSHARED if process.has_failed else _MOST_DESCRIPTORS
+        if (count := process.descriptors()) > most:
             self._report("descriptors-grew", f"life {process.life} holds {count} descriptors")
         if (count := process.threads()) > _MOST_THREADS:
             self._report("threads-grew", f"life {process.life} has {count} threads of its own")

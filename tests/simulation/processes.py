@@ -41,7 +41,7 @@ class Process:
         self.pid = int(channel.recv(32))
         self._spare_descriptors = spare_descriptors or len(os.listdir(f"/proc/{self.pid}/fd"))
         self.life = None
-        self.consumes = self.failing = False
+        self.consumes = self.failing = self.has_failed = False
 
     @classmethod
     def start(cls, journal, open_buffer, others):

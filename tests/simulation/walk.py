@@ -174,6 +174,7 @@ class Walk:
         struck = world.processes if rng.random() < 0.5 else [process]
         for it in struck:
             it.failing = bool(failure)
+            it.has_failed |= it.failing
         world.run({it: ["break_disk", failure, rng.randrange(1000)] for it in struck})
 
     def _move_neighbour(self, _):

@@ -18,6 +18,8 @@ from spillq._storage.lmdb.store import LmdbStore
 from spillq._storage.protocol import Store
 from spillq._threads import Overdue, within
 
+_PATIENCE_FOR_KEY = 6  # time-outs, since giving up keeps the program from starting
+
 
 def open_engine(
     options: Mapping[str, object],
@@ -94,9 +96,11 @@ def _look_first(store: Store, settings: BufferSettings) -> tuple[Cipher | None, 
         last_report = max(alike, key=lambda report: report.at, default=None)
         return load_cipher(settings.encryption_key_file, keys_needed(runs)), last_report
 
+    # With no key to wait for, the buffer can open without an answer.
+    seconds = settings.store_timeout * (_PATIENCE_FOR_KEY if settings.encryption_key_file else 1)
     try:
-        return within(settings.store_timeout, load)
+        return within(seconds, load)
     except Overdue:
         if settings.encryption_key_file:
-            raise StoreError(f"it has not answered for {settings.store_timeout:g} s") from None
+            raise StoreError(f"it has not answered for {seconds:g} s") from None
         return None, None
