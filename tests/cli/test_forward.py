@@ -159,3 +159,11 @@ def test_a_file_that_waits_for_room_says_why(receiver, log, data, monkeypatch):
     spillq("forward", "--url", receiver.url, "-d", data, *limits, log(b"\n".join(lines)))
     assert receiver.lines == lines
     assert "waits for the endpoint" in said[0] and "disk limit" in said[0]
+
+
+def test_a_pipe_on_a_full_disk_waits_for_an_endpoint_that_takes_data(mount, start, receiver):
+    mount("1m").fill()
+    lines = [b"%0400d" % number for number in range(40_000)]
+    process = start("--set", "max_memory_bytes=4MiB")
+    process.communicate(b"\n".join(lines))
+    assert (process.returncode, receiver.lines) == (0, lines)

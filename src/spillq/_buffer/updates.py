@@ -83,7 +83,8 @@ class Updates:
         first = state.live.memory.oldest()
         oldest = own[0].oldest if own else first.oldest if first else state.now
         aged = state.now - oldest > min(_LONGEST_WITH_PRODUCER, (settings.max_age or math.inf) / 8)
-        return len(own) > 1 or aged or 2 * state.pending >= (settings.max_entries or math.inf)
+        ample = len(own) > 1 or state.live.unwritten_cost > state.budget.segment_bytes
+        return ample or aged or 2 * state.pending >= (settings.max_entries or math.inf)
 
     def collect_for_consumer(self, *, with_own: bool) -> None:
         """Under the lock, hand over what a process that only produces has. A run goes whole or not at all."""

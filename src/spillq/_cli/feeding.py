@@ -16,6 +16,7 @@ from spillq._errors import BufferFull, ConfigError, StoreError
 _LOOK = 0.02  # seconds between a blocked push's looks at signals, and at whether waiting can help
 _QUIET_WAIT = 5.0  # seconds of waiting for room after which it says why
 _IN_MEMORY = 1 << 20
+_CATCH_UP = 0.25
 _STDIN = 0
 
 
@@ -69,6 +70,8 @@ class _Feeder:
 
     def push(self, lines: list[bytes]) -> None:
         """Take them all, or raise BufferFull if there is to be no more waiting."""
+        if not self._blocking:
+            self._let_sender_catch_up(sum(map(len, lines), len(lines) * ENTRY_OVERHEAD))
         buffer, began, in_memory = self._buffer, time.monotonic(), False
         while True:
             try:
@@ -91,6 +94,15 @@ class _Feeder:
             else:
                 self.taken += len(lines)
                 self._bypassing = in_memory
+                return
+
+    def _let_sender_catch_up(self, cost: int) -> None:
+        """With no disk to spill to, a moment's wait for an endpoint that takes data is better than a drop."""
+        stats = self._buffer.stats()
+        while (stats.store_error or not stats.disk_available_bytes) and stats.memory_available_bytes < cost:
+            consumed = stats.consumed
+            time.sleep(_CATCH_UP)
+            if (stats := self._buffer.stats()).consumed == consumed:
                 return
 
     def _may_use_memory(self) -> bool:
