@@ -124,9 +124,10 @@ class BufferBase(Generic[T]):
         engine = self._engine
         try:
             values = self._decode(chunks, grant if self._codec else None)[1]
-            finish = settling.finish_pop(engine.state, grant, waiting=waiting)
-            if self._codec and not engine.run(finish, quick_next=single):
-                return []  # all were rejected, or a close has kept them
+            if self._codec:
+                finish = settling.finish_pop(engine.state, grant, waiting=waiting)
+                if not engine.run(finish, quick_next=single):
+                    return []  # all were rejected, or a close has kept them
             return list(chain.from_iterable(values))
         finally:
             if grant.held.chunks:
