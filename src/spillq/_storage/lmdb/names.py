@@ -4,7 +4,6 @@ import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -79,7 +78,6 @@ class Label(NamedTuple):
         return f"{text}_{zlib.crc32(text.encode()):08x}.{'sealed' if self.sealed else 'open'}"
 
 
-@lru_cache(maxsize=512)  # opening lists each run several times
 def parse_label(name: str, run: str) -> Label | None:
     """The label of this name, unless its checksum is wrong."""
     if not (match := _LABEL.fullmatch(name)):
