@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from spillq import RetryBuffer
 from tests.durability.harness import PATIENCE, recover, run_quietly, write_program
 
 
@@ -369,3 +370,31 @@ def test_a_handler_that_exits_loses_nothing_either(tmp_path, delay):
     pushed, acked = map(int, output.split())
     found = recover(tmp_path / "buffer")[0]
     assert set(range(acked + 2, pushed)) <= set(found) <= set(range(acked, pushed + 1))
+
+
+def test_an_eviction_by_a_neighbour_during_a_long_stop_is_left_for_the_next_run_to_count(tmp_path):
+    source = """
+        import pathlib, time
+        IMPORTS
+        from spillq._buffer import lifecycle
+        from spillq.testing import FakeClock
+
+        class StopsLast:
+            def at_exit(self):
+                (segment,) = pathlib.Path(directory).rglob("*.mdb")
+                segment.with_suffix(".evicted").touch()
+                segment.unlink()
+                for _ in range(5):
+                    clock.advance(10)
+                    time.sleep(0.02)  # no sign can show that the worker has done nothing
+
+        lifecycle.register(StopsLast())
+        clock = FakeClock()
+        buffer = RetryBuffer(directory, clock=clock)
+        fill(buffer, range(22))
+        print(flush=True)
+        time.sleep(600)
+    """
+    assert terminated(tmp_path, source) == (-signal.SIGTERM, "")
+    with RetryBuffer(tmp_path / "buffer") as buffer:
+        assert (len(buffer), buffer.stats().dropped_entries) == (0, 22)
