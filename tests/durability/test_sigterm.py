@@ -20,9 +20,17 @@ def running(folder, source, prefix=()):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as process:
         try:
             assert process.stdout.readline(), process.stderr.read()
+            await_rest(process)
             yield process
         finally:
             process.kill()
+
+
+def await_rest(process):
+    """Python keeps a signal that comes just as a blocking call begins until that call ends."""
+    status, busy_for_good = psutil.Process(process.pid).status, time.monotonic() + 0.5
+    while status() not in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE) and time.monotonic() < busy_for_good:
+        time.sleep(0.001)
 
 
 def terminated(folder, source, delay=0.0):
@@ -171,6 +179,34 @@ def test_a_sender_or_callback_that_wants_a_lock_of_the_interrupted_code_cannot_k
         time.sleep(600)
     """
     assert terminated(tmp_path, source) == (-signal.SIGTERM, "")
+    assert recover(tmp_path / "buffer")[0] == list(range(5))
+
+
+def test_a_signal_that_had_to_wait_is_sent_until_it_wakes_the_main_thread(tmp_path):
+    source = """
+        import threading, time
+        IMPORTS
+        from spillq.testing import FakeClock
+        def kill_without_waking(pid, number, kill=os.kill):
+            os.kill = kill
+            time.sleep(0.2)
+            signal.pthread_kill(threading.get_ident(), number)
+        class SignallingClock(FakeClock):
+            armed = False
+            def monotonic(self):
+                if self.armed and threading.current_thread() is threading.main_thread():
+                    self.armed, os.kill = False, kill_without_waking
+                    signal.raise_signal(signal.SIGTERM)
+                return super().monotonic()
+        buffer = RetryBuffer(directory, sync_interval=None, clock=(clock := SignallingClock()))
+        fill(buffer, range(5))
+        clock.armed = True
+        buffer.stats()
+        print(flush=True)
+        time.sleep(600)
+    """
+    with running(tmp_path, source) as process:
+        assert process.wait(PATIENCE) == -signal.SIGTERM
     assert recover(tmp_path / "buffer")[0] == list(range(5))
 
 

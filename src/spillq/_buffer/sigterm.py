@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 from typing import Protocol
 
@@ -19,6 +20,7 @@ from spillq._threads import real_lock, start_bare_thread
 
 _SIGTERM = int(signal.SIGTERM)
 _RETRY = 0.001  # seconds before a signal that came at a bad moment is sent again
+_RETRY_UNHEARD = 0.1
 
 
 class Buffer(Protocol):
@@ -43,6 +45,7 @@ _buffers: dict[Buffer, None] = {}
 _wanted_by: set[Buffer] = set()
 _watched: "weakref.ref[object] | None" = None
 _signalled_at = math.inf
+_heard = 0  # how often the handler has run
 _here = _ThreadState()
 
 
@@ -93,6 +96,8 @@ def _is_caught_from_c() -> bool:
 
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
+    global _heard
+    _heard += 1
     buffers = list(_buffers)
     if signal.getsignal(signal.SIGTERM) is not _on_sigterm:
         # A later handler has called the one that it replaced. When the program ends is for it to say.
@@ -102,7 +107,7 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
         pass
     elif _is_bad_moment(buffers):
         try:
-            start_bare_thread(_send_again)
+            start_bare_thread(partial(_send_again, _heard))
         except RuntimeError:
             _stop()
     elif (gevent := sys.modules.get("gevent.hub")) and isinstance(gevent.getcurrent(), gevent.Hub):
@@ -120,11 +125,16 @@ def _is_bad_moment(buffers: list[Buffer]) -> bool:
     )
 
 
-def _send_again() -> None:
+def _send_again(heard: int) -> None:
+    """Until the handler has run: a signal that comes just as a blocking call begins does not end the call."""
     pause = real_lock()
     pause.acquire()
     pause.acquire(timeout=_RETRY)
-    os.kill(os.getpid(), signal.SIGTERM)
+    while _heard == heard:
+        os.kill(os.getpid(), signal.SIGTERM)
+        pause.acquire(timeout=_RETRY_UNHEARD)
+        if signal.getsignal(signal.SIGTERM) is not _on_sigterm:  # a later handler gets it only once
+            return
 
 
 def _stop() -> None:
