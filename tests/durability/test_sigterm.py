@@ -182,6 +182,46 @@ def test_a_sender_or_callback_that_wants_a_lock_of_the_interrupted_code_cannot_k
     assert recover(tmp_path / "buffer")[0] == list(range(5))
 
 
+def test_what_other_threads_evict_during_the_stop_is_reported(tmp_path):
+    source = """
+        import itertools, logging, threading, time
+        IMPORTS
+        logging.disable()
+        from spillq import Forwarder
+        stuck = Forwarder(RetryBuffer.in_memory(), lambda _: time.sleep(600), close_timeout=0.3)
+        stuck.buffer.push(b"it stops after the other buffer")
+        told = os.open(directory + ".told", os.O_CREAT | os.O_WRONLY | os.O_APPEND)
+        def on_drop(drop):
+            time.sleep(0.005)
+            os.write(told, b"-%d " % drop.entries)
+        buffer = RetryBuffer(directory, max_disk_bytes="1MiB", on_drop=on_drop)
+        def produce():
+            while True:
+                buffer.push(os.urandom(50_000))
+                os.write(told, b"1 ")
+                time.sleep(0.001)
+        threading.Thread(target=produce).start()
+        print(flush=True)
+        time.sleep(600)
+    """
+    assert terminated(tmp_path, source) == (-signal.SIGTERM, "")
+    with RetryBuffer(tmp_path / "buffer") as buffer:
+        assert len(buffer) >= sum(map(int, (tmp_path / "buffer.told").read_text().split())) > 0
+
+
+def test_what_a_late_exit_hook_evicts_is_reported(tmp_path):
+    source = """
+        import atexit, logging
+        atexit.register(lambda: [buffer.push(os.urandom(50_000)) for _ in range(60)])
+        IMPORTS
+        logging.disable()
+        buffer = RetryBuffer(directory, max_disk_bytes="1MiB", on_drop=lambda drop: print(drop.entries))
+    """
+    dropped = subprocess.check_output(write_program(tmp_path, source), timeout=PATIENCE).split()
+    with RetryBuffer(tmp_path / "buffer") as buffer:
+        assert len(buffer) + sum(map(int, dropped)) == 60
+
+
 def test_a_signal_that_had_to_wait_is_sent_until_it_wakes_the_main_thread(tmp_path):
     source = """
         import threading, time
@@ -408,7 +448,7 @@ def test_a_handler_that_exits_loses_nothing_either(tmp_path, delay):
     assert set(range(acked + 2, pushed)) <= set(found) <= set(range(acked, pushed + 1))
 
 
-def test_an_eviction_by_a_neighbour_during_a_long_stop_is_left_for_the_next_run_to_count(tmp_path):
+def test_an_eviction_by_a_neighbour_during_a_long_stop_is_counted_once(tmp_path):
     source = """
         import pathlib, time
         IMPORTS
@@ -426,11 +466,12 @@ def test_an_eviction_by_a_neighbour_during_a_long_stop_is_left_for_the_next_run_
 
         lifecycle.register(StopsLast())
         clock = FakeClock()
-        buffer = RetryBuffer(directory, clock=clock)
+        import logging; logging.disable()
+        buffer = RetryBuffer(directory, clock=clock, on_drop=lambda drop: print(drop.entries, flush=True))
         fill(buffer, range(22))
         print(flush=True)
         time.sleep(600)
     """
-    assert terminated(tmp_path, source) == (-signal.SIGTERM, "")
+    assert terminated(tmp_path, source) == (-signal.SIGTERM, "22\n")
     with RetryBuffer(tmp_path / "buffer") as buffer:
-        assert (len(buffer), buffer.stats().dropped_entries) == (0, 22)
+        assert (len(buffer), buffer.stats().dropped_entries) == (0, 0)

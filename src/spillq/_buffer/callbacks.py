@@ -29,7 +29,7 @@ class Callbacks:
         self._ask_again = ask_again  # called if another thread came while they were running
         self._lock = RLock()
         self._started = False  # a thread is on its way, or at it
-        self._missed = self._has_raised = False
+        self._missed = self._has_raised = self._is_stuck = False
 
     def are_running_here(self) -> bool:
         return bool(self._lock._is_owned())
@@ -53,8 +53,8 @@ class Callbacks:
         """At a stop, wait for those that are under way, and run the rest."""
         if not lifecycle.is_terminating():
             self._run(min(self._state.settings.store_timeout, TIMEOUT_MAX))
-        elif thread := self._start(lifecycle.CALLBACK_PATIENCE):
-            thread.join(lifecycle.CALLBACK_PATIENCE)
+        elif not self._is_stuck and (thread := self._start(lifecycle.CALLBACK_PATIENCE)):
+            self._is_stuck = not thread.join(lifecycle.CALLBACK_PATIENCE)
 
     def _start(self, patience: float) -> Thread | None:
         def work() -> None:

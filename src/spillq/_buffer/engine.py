@@ -24,7 +24,7 @@ from spillq._records import Drop, Losses
 from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Store
-from spillq._threads import Overdue, Thread, real_lock, thread_id, within
+from spillq._threads import Overdue, RLock, Thread, real_lock, within
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -101,8 +101,7 @@ class Engine:
         self.postponed: deque[Callable[[State], object]] = deque()
         self._torn = False  # a turn was cut short
         self._waiters: dict[Wake, None] = {}
-        self._stepping = real_lock()
-        self._stepping_thread: int | None = None
+        self._stepping = RLock()
         self._wake_worker = Signal(real_lock())
         self._callbacks = Callbacks(self.state, self.window, self._on_drop, self._wake_worker)
         self._closers = 0
@@ -136,9 +135,13 @@ class Engine:
         else:  # a forked child that has not used the buffer, though a later exit hook may
             state.begin_exit()
 
+    def halt(self) -> None:
+        if self.state.exiting and not self.state.orders.is_hanging():
+            self._stepping.acquire(timeout=lifecycle.CALLBACK_PATIENCE)
+            self._callbacks.finish()
+
     def is_interrupting(self) -> bool:
-        stepping = self._stepping_thread is not None and self._stepping_thread == thread_id()
-        return stepping or bool(self.window.lock._is_owned())
+        return bool(self._stepping._is_owned() or self.window.lock._is_owned())
 
     def is_calling_back(self) -> bool:
         return self._callbacks.are_running_here()
@@ -300,16 +303,15 @@ class Engine:
             self._unregister()
 
     def _step(self, worker: Worker) -> float:
-        if not self._stepping.acquire(timeout=_WORKER_CHECK):  # whoever has it may be stuck on the disk
+        # Whoever has it may be stuck on the disk.
+        if self._stepping._is_owned() or not self._stepping.acquire(timeout=_WORKER_CHECK):
             return self.clock.monotonic()
         try:
-            self._stepping_thread = thread_id()
             return worker.step()
         except Exception:
             logger.exception("the worker met an unexpected error")
             return self.clock.monotonic() + 1.0
         finally:
-            self._stepping_thread = None
             self._stepping.release()
 
     def close_soon(self) -> None:

@@ -82,7 +82,7 @@ class Orders:
         """Have the worker do a task, and wait unless the store hangs or has just failed slowly."""
         job = self.ask(task, *arguments)
         while not job.done:
-            if time.monotonic() - self.busy_since > self._store_timeout:
+            if self.is_hanging():
                 self.error = StoreError(f"the store has not answered for {self._store_timeout:g} s")
             elif insist or not self._is_resting(task):
                 yield None
@@ -90,6 +90,9 @@ class Orders:
             job = Job()
             job.done, job.error = True, self.error
         return job
+
+    def is_hanging(self) -> bool:
+        return time.monotonic() - self.busy_since > self._store_timeout
 
     def is_outrun(self) -> bool:
         return time.monotonic() - self.outrun_at < _BURST

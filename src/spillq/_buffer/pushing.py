@@ -58,12 +58,14 @@ def _write_through(state: State, seqs: range, or_in_memory: bool) -> Steps[None]
     finally:
         state.ledger.undecided -= len(seqs)
     if not (error := error or state.lack_of_copies(among=seqs)):
+        if state.exiting:  # memory will not last, so an eviction has to count these as lost
+            state.spill(state.live, seqs.stop, dropping=True)
         return
     if state.settings.sync_interval == 0 and not or_in_memory:
         for part in state.live.memory.between(seqs.start, seqs.stop):
             state.evict(state.live, part, Way.TAKEN_BACK)
         raise StoreError(f"the push could not be made durable: {error}") from error
-    if state.exiting:  # memory will not last
+    if state.exiting:
         yield from closing.empty_memory(state, dropping=True)
 
 

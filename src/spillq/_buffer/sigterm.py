@@ -35,6 +35,9 @@ class Buffer(Protocol):
     def sync_soon(self) -> None:
         """Have everything made durable, without waiting."""
 
+    def halt(self) -> None:
+        """Stop changing the store for good, and report the last losses."""
+
 
 class _ThreadState(threading.local):
     has_tried = False  # and could not take the signal
@@ -140,6 +143,8 @@ def _send_again(heard: int) -> None:
 def _stop() -> None:
     try:
         lifecycle.terminate()
+        for buffer in list(_buffers):  # last, since the program's other threads are still at work
+            buffer.halt()
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from spillq._buffer import lifecycle
 from spillq._buffer.archive import Archive
 from spillq._buffer.budget import bytes_for
 from spillq._buffer.commits import Commits
@@ -124,8 +123,7 @@ class Worker:
             self._has_seen_exit, self._poll_at = True, now + self._archive.session.poll_interval
         if now >= self._poll_at:
             self._poll_at = now + self._archive.session.poll_interval
-            if not (state.exiting and lifecycle.is_terminating()):  # however long the stop takes
-                self._attempt(self._upkeep)
+            self._attempt(self._upkeep)
         if ahead and (not commit or state.memory_cost > state.settings.max_memory_bytes):
             self._attempt(self._commits.write_ahead)
         if tidy:
