@@ -249,3 +249,31 @@ def test_ids_differ_between_parent_and_child(tmp_path):
     with RetryBuffer(tmp_path / "buffer", clock=FakeClock()) as buffer:
         in_child(lambda: (tmp_path / "id").write_text(buffer.push(b"x").id))
         assert buffer.push(b"x").id != (tmp_path / "id").read_text()
+
+
+def test_a_fork_while_another_thread_reads_a_lease_leaves_the_child_able_to_read_one(tmp_path):
+    source = """
+        import threading
+        IMPORTS
+        from spillq.testing import FakeClock
+        inside, forked = threading.Event(), threading.Event()
+        class SlowClock(FakeClock):
+            def time(self):
+                if threading.current_thread().name == "reader":
+                    inside.set()
+                    forked.wait()
+                return super().time()
+        buffer = RetryBuffer.in_memory(clock=SlowClock())
+        fill(buffer, [1])
+        lease = buffer.lease()
+        threading.Thread(target=lambda: lease.entries, name="reader").start()
+        inside.wait()
+        if not (child := os.fork()):
+            signal.alarm(10)
+            fill(buffer, [2])
+            os._exit(len(buffer.lease().entries) != 1)
+        forked.set()
+        assert os.waitpid(child, 0)[1] == 0
+        buffer.pop(), lease.ack()
+    """
+    run_quietly(tmp_path, source)

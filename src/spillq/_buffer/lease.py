@@ -1,7 +1,6 @@
 """A batch of entries that stays in the buffer until it is acknowledged."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from itertools import chain
 from types import TracebackType
 from typing import Generic, Self, TypeVar
@@ -23,6 +22,7 @@ from spillq._buffer.payload import attrs_of
 from spillq._buffer.views import entries_of
 from spillq._records import Entry
 from spillq._settings import Duration, checked
+from spillq._threads import cached_property
 from spillq._units import parse_duration
 
 T = TypeVar("T")

@@ -69,13 +69,13 @@ class Worker:
         state = self._state
         self._archive.call(lambda session: session.open(state.run.id, self._archive.key_id))
         self.opened = True
-        self._space.measure()
 
     def recover(self) -> None:
         """Open, and adopt what earlier runs left."""
         try:
             self.open()
             self._shelves.claim(False)
+            self._space.measure()
             self._merger.merge_some()  # here too, since a short job may end before the first upkeep does
             self._shelves.poll()
             self._space.tend_reservation()
@@ -149,6 +149,7 @@ class Worker:
         try:
             if not self.opened and action != self.close:
                 self.open()
+                self._space.measure()
             result = action(*arguments)
             if self._failed and action in (self._failed, self._commits.flush) and not state.shared:
                 self._failed = orders.error = None

@@ -1,6 +1,5 @@
 """What `send` is given."""
 
-from functools import cached_property
 from typing import Any, TypeVar
 
 from xxhash import xxh3_128_hexdigest
@@ -16,6 +15,7 @@ from spillq._errors import StoreError
 from spillq._ranges import RangeMap
 from spillq._records import Totals
 from spillq._settings import Duration
+from spillq._threads import cached_property
 
 T = TypeVar("T")
 

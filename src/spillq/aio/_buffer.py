@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
 from spillq._buffer import browsing, closing, sigterm, taking
@@ -17,6 +17,7 @@ from spillq._errors import SpillqError
 from spillq._records import Codec, Drop, Entry, EntryState, Losses, Order, PushManyResult, PushResult, Stats
 from spillq._settings import BufferOptions, BufferSettings, Duration, PathLike, Size
 from spillq._storage.protocol import Store
+from spillq._threads import cached_property
 from spillq.aio._dead_letters import AsyncDeadLetters
 from spillq.aio._lease import AsyncLease
 from spillq.aio._waiting import off_loop, run

@@ -5,7 +5,6 @@ import time
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from spillq._errors import StoreError
 from spillq._storage.files import allocated_bytes, list_directory
@@ -15,16 +14,32 @@ from spillq._storage.lmdb.names import Listing, RunName
 from spillq._storage.lmdb.reservation import reserved_bytes
 from spillq._storage.lmdb.runlock import is_held
 from spillq._storage.protocol import RunInfo, Segment
+from spillq._threads import cached_property
 
 _SETTLED_NS = 2_000_000_000  # a directory's time may be this coarse, so a younger listing is not reused
 _BLOCK = 4096
 
 
-class RunView(NamedTuple):
-    path: str
-    name: RunName
-    listing: Listing
-    used: int
+class RunView:
+    """A run's directory at one moment. Its names are parsed, and its files measured, only on demand."""
+
+    def __init__(self, path: str, name: RunName, directory_bytes: int) -> None:
+        self.path = path
+        self.name = name
+        self.file_names = list_directory(path)
+        self._directory_bytes = directory_bytes
+
+    @cached_property
+    def listing(self) -> Listing:
+        return names.sort_names(self.file_names, self.name.id)
+
+    @cached_property
+    def used(self) -> int:
+        labels, data = self.listing.labels, self.listing.files[names.DATA]
+        unlabelled = [names.stem(key) + names.DATA for key in data - labels.keys()]
+        used = sum(label.stored_bytes for key, label in labels.items() if key in data)
+        used += sum(allocated_bytes(f"{self.path}/{name}") for name in (*unlabelled, *labels.values()))
+        return used + self._directory_bytes + 2 * _BLOCK  # the report, and marks that have grown in place
 
 
 class Lane:
@@ -47,20 +62,12 @@ class Lane:
         try:
             status = os.stat(path)
         except (FileNotFoundError, NotADirectoryError):
-            return RunView(path, name, names.list_run(path, name.id), 0)
+            return RunView(path, name, 0)
         changed_at, view = self._views.get(path, (None, None))
         if view and changed_at == status.st_mtime_ns:
             return view
         settled = abs(time.time_ns() - status.st_mtime_ns) > _SETTLED_NS
-        listing = names.list_run(path, name.id)
-        data = listing.files[names.DATA]
-        used = sum(label.stored_bytes for key, label in listing.labels.items() if key in data)
-        used += sum(
-            allocated_bytes(f"{path}/{names.stem(key)}{names.DATA}") for key in data - listing.labels.keys()
-        )
-        used += sum(allocated_bytes(f"{path}/{label}") for label in listing.labels.values())  # the marks
-        # The directory, the report, and marks that have grown in place.
-        view = RunView(path, name, listing, used + status.st_blocks * 512 + 2 * _BLOCK)
+        view = RunView(path, name, status.st_blocks * 512)
         if settled:
             self._views[path] = status.st_mtime_ns, view
         return view
@@ -78,7 +85,9 @@ class Lane:
         # Reservations first: one shrinks only after its data is written, so neither is missed.
         paths = [f"{self.path}/{name}" for name in self.entries() if name.endswith(names.RESERVED)]
         used = sum(reserved_bytes(path) for path in paths if path not in without)
-        used += sum(view.used for view in self.views(without))
+        for view in self.views(without):
+            with suppress(OSError):
+                used += view.used
         return used + sum(map(allocated_bytes, (str(self.path), *self.set_aside())))
 
     def set_aside(self) -> list[str]:

@@ -98,8 +98,12 @@ class Listing(NamedTuple):
 
 
 def list_run(path: str, run: str) -> Listing:
+    return sort_names(list_directory(path), run)
+
+
+def sort_names(file_names: Iterable[str], run: str) -> Listing:
     listing = Listing({}, {suffix: set() for suffix in _SUFFIXES}, [], [])
-    for name in list_directory(path):
+    for name in file_names:
         if match := _STEM.fullmatch(name):
             listing.files[match[3]].add(SegmentKey(run, match[1] == "d", int(match[2])))
         elif label := parse_label(name, run):

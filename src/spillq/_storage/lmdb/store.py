@@ -333,13 +333,13 @@ class LmdbSession:
         lost = {}
         for run in self._held:
             in_place = run.lock.is_in_place()
-            listing = self._lane.view(run.path, run.name).listing
+            present = set(self._lane.view(run.path, run.name).file_names)
             for key, files in run.segments.items():
-                if not in_place or key not in listing.files[names.DATA]:
+                if not in_place or names.stem(key) + names.DATA not in present:
                     lost[key] = files.fate_if_missing()
             if not in_place:
                 self._let_go(run)
-            elif consuming and run is self._own and names.CONSUMER not in listing.others:
+            elif consuming and run is self._own and names.CONSUMER not in present:
                 run.sign(names.CONSUMER)
         self._appended_since_scan = _RESCAN_AFTER
         neighbours = self._lane.views(without=self._held.by_path)
