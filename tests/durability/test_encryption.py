@@ -120,7 +120,7 @@ def test_a_missing_extra_is_named_and_no_key_is_made(tmp_path, monkeypatch):
 
 
 def test_the_documented_example(tmp_path, monkeypatch):
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/faults.md").read_text(), re.DOTALL)[0]
+    example = re.findall(r"(?s)# Encryption.*?```python(.*?)```", (ROOT / "docs/faults.md").read_text())[0]
     monkeypatch.chdir(tmp_path)
     exec(example, {})
     with RetryBuffer("spool", encryption_key_file="secrets/spillq.key") as buffer:
