@@ -9,15 +9,41 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+CORE_PAGES = [
+    "README.md",
+    "docs/api.md",
+    "docs/concepts.md",
+    "docs/faults.md",
+    "docs/guarantees.md",
+    "docs/settings.md",
+]
+PAGES_THAT_SHOW_LOSSES = ["docs/faults.md", "docs/guarantees.md"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_examples_run(page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        result = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
-        assert (result.returncode, result.stderr) == (0, "")
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+EXAMPLES = [
+    pytest.param(page, example, id=f"{page}-{number}")
+    for page in CORE_PAGES
+    for number, example in enumerate(blocks(page, "python"), 1)
+]
+
+
+@pytest.mark.parametrize("page", CORE_PAGES)
+def test_a_core_page_has_an_example(page):
+    assert blocks(page, "python")
+
+
+@pytest.mark.parametrize(("page", "example"), EXAMPLES)
+def test_the_example_runs(page, example, tmp_path):
+    for config in blocks(page, "toml"):  # the page tells its reader to save it
+        (tmp_path / "spillq.toml").write_text(config)
+    result = subprocess.run([sys.executable, "-c", example], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    warnings = r"(buffer 'default': .*\n)*" if page in PAGES_THAT_SHOW_LOSSES else ""
+    assert re.fullmatch(warnings, result.stderr), result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
