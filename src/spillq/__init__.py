@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from spillq._buffer.dead_letters import DeadLetters
-from spillq._buffer.facade import RetryBuffer
-from spillq._buffer.lease import Lease
+from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer.api.dead_letters import DeadLetters
+from spillq._buffer.api.lease import Lease
 from spillq._clock import Clock
 from spillq._delivery.batch import Batch
 from spillq._delivery.forwarder import Forwarder

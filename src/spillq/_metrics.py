@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from spillq._buffer.base import BufferBase
-from spillq._buffer.report import stats_of
+from spillq._buffer.api.base import BufferBase
+from spillq._buffer.state.stats import stats_of
 from spillq._errors import ConfigError
 from spillq._inspect import summarize_lane
 from spillq._inspect.status import DeliveryStatus, LaneStatus, RunStatus

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, NamedTuple, TypedDict, TypeVar, get_args,
 from msgspec import Struct
 
 from spillq._errors import ConfigError
-from spillq._machine import memory_limit
+from spillq._platform.machine import memory_limit
 from spillq._units import (
     GIB,
     MIB,

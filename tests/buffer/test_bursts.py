@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from spillq import DropReason
-from spillq._buffer.two_cores import map_on_two_cores
+from spillq._buffer.worker.two_cores import map_on_two_cores
 from tests.support import assert_balanced, drain, noise
 
 

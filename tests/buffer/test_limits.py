@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from spillq import BufferClosed, BufferFull, ConfigError, DropReason, RetryBuffer, StoreError, Totals, inspect
-from spillq._buffer.chunk import ENTRY_OVERHEAD, LABEL_OVERHEAD
+from spillq._format.chunk import ENTRY_OVERHEAD, LABEL_OVERHEAD
 from spillq._storage.lmdb.store import LmdbSession
 from tests.support import allocated_bytes, assert_balanced, drain, eventually, noise, number_of
 

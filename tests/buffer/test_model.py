@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from spillq import RetryBuffer
-from spillq._buffer.budget import DiskBudget
-from spillq._buffer.chunk import ENTRY_OVERHEAD, LABEL_OVERHEAD
+from spillq._buffer.state.budget import DiskBudget
+from spillq._format.chunk import ENTRY_OVERHEAD, LABEL_OVERHEAD
 from spillq.testing import FakeClock
 from tests.support import assert_balanced
 

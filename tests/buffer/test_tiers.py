@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from spillq import BufferClosed, ConfigError, DropReason, EntryTooLarge, RetryBuffer, StoreError
-from spillq._buffer.chunk import ENTRY_OVERHEAD
+from spillq._format.chunk import ENTRY_OVERHEAD
 from spillq._storage.lmdb.store import LmdbStore
 from tests.support import allocated_bytes, assert_balanced, drain, eventually, noise, number_of
 

@@ -7,13 +7,13 @@ from collections import Counter
 import msgspec
 import pytest
 
-from spillq._buffer.blocks import Settled, decode_block, decode_marks, encode_block, encode_marks
-from spillq._buffer.chunk import Chunk, Meta, Note, Run
 from spillq._errors import StoreError
+from spillq._format.blocks import Settled, decode_block, decode_marks, encode_block, encode_marks
+from spillq._format.chunk import Chunk, Meta, RetryState, Run
 from spillq._records import Totals
 from spillq._storage import frame
 from spillq._storage.cipher import Cipher
-from spillq._storage.frame import DamagedValue, Effort, context_of, seal_bytes, unseal
+from spillq._storage.frame import DamagedValue, Effort, context_of, frame_bytes, unframe
 from spillq._storage.lmdb.marksfile import pack_record, read_marks
 from spillq._storage.lmdb.names import Label, parse_label
 from spillq._storage.protocol import Block, Marks, SegmentKey, Summary
@@ -92,7 +92,7 @@ def test_a_block_with_a_valid_checksum_is_consistent_or_refused(rng, cipher):
     outcomes = Counter()
     for _ in range(CASES):
         header, data = sample_block(rng, cipher)
-        body = bytes(unseal(data, context_of(KEY, header), cipher))
+        body = bytes(unframe(data, context_of(KEY, header), cipher))
         layer = rng.choice(["frame", "header", "body", "index"])
         if layer == "header":
             header = mutate(rng, header)
@@ -106,7 +106,7 @@ def test_a_block_with_a_valid_checksum_is_consistent_or_refused(rng, cipher):
         data = (
             with_checksum(mutate(rng, data), context)
             if layer == "frame"
-            else seal_bytes(body, context, cipher)
+            else frame_bytes(body, context, cipher)
         )
         whole = rng.random() < 0.8
         try:
@@ -126,15 +126,15 @@ def test_a_block_with_a_valid_checksum_is_consistent_or_refused(rng, cipher):
 
 
 def test_marks_with_a_valid_checksum_are_ordered_or_refused(rng, cipher):
-    marks = [(5, 9, Settled.YES), (9, 10, Note(2, "é busy", 130.0, b"\x01")), (12, 14, Settled.YES)]
+    marks = [(5, 9, Settled.YES), (9, 10, RetryState(2, "é busy", 130.0, b"\x01")), (12, 14, Settled.YES)]
     data, context = encode_marks(KEY, marks, 100.0, 1.8e9, cipher), context_of(KEY, b"marks 5")
     assert list(decode_marks(KEY, data, 100.0, 1.8e9, cipher)) == marks
-    body, outcomes = bytes(unseal(data, context, cipher)), Counter()
+    body, outcomes = bytes(unframe(data, context, cipher)), Counter()
     for _ in range(CASES):
         with pytest.raises(DamagedValue):
             decode_marks(KEY, mutate(rng, data), 100.0, 1.8e9, cipher)
         twisted = msgspec.msgpack.encode(twist(rng, msgspec.msgpack.decode(body)))
-        forged = seal_bytes(rng.choice([mutate(rng, body), twisted]), context, cipher)
+        forged = frame_bytes(rng.choice([mutate(rng, body), twisted]), context, cipher)
         try:
             found = list(decode_marks(KEY, forged, 100.0, 1.8e9, cipher))
         except DamagedValue:
@@ -161,7 +161,7 @@ def test_a_label_yields_marks_that_were_written_or_none(rng, tmp_path):
             seen.add(read(mutate(rng, content)))
         assert seen == {None, *written}
         for size in range(30):
-            forged = seal_bytes(bytes(size), context_of(KEY, b"label 5"))
+            forged = frame_bytes(bytes(size), context_of(KEY, b"label 5"))
             expected = written[-1] if size < 24 else Marks(Totals(), bytes(size - 24))
             assert read(content + struct.pack(">I", len(forged)) + forged) == expected
 

@@ -181,6 +181,6 @@ def test_a_mount_whose_locks_stay_on_one_host_is_refused(tmp_path, monkeypatch, 
     (table := tmp_path / "mounts").write_text(
         f"36 35 {os.major(device)}:{os.minor(device)} / /mnt rw - {mounted}\n"
     )
-    monkeypatch.setattr("spillq._storage.lmdb.mounts._MOUNTS", table)
+    monkeypatch.setattr("spillq._platform.mounts._MOUNTS", table)
     with pytest.raises(StoreError, match=f"other hosts do not see .{cause}") if cause else nullcontext():
         RetryBuffer(tmp_path / "buffer").close()

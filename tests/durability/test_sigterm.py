@@ -452,7 +452,7 @@ def test_an_eviction_by_a_neighbour_during_a_long_stop_is_counted_once(tmp_path)
     source = """
         import pathlib, time
         IMPORTS
-        from spillq._buffer import lifecycle
+        from spillq._platform import lifecycle
         from spillq.testing import FakeClock
 
         class StopsLast:

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spillq._buffer.chunk import ENTRY_OVERHEAD
-from spillq._buffer.facade import RetryBuffer
+from spillq._buffer.api.buffer import RetryBuffer
 from spillq._cli import output
 from spillq._cli.lines import LineCutter, is_regular, read_lines
 from spillq._cli.output import warn
 from spillq._cli.stopping import Stop
 from spillq._errors import BufferFull, ConfigError, StoreError
+from spillq._format.chunk import ENTRY_OVERHEAD
 
 _LOOK = 0.02  # seconds between a blocked push's looks at signals, and at whether waiting can help
 _QUIET_WAIT = 5.0  # seconds of waiting for room after which it says why

@@ -7,12 +7,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from spillq._buffer.blocks import Settled, encode_marks
-from spillq._buffer.chunk import Chunk
-from spillq._buffer.facade import RetryBuffer
-from spillq._buffer.report import decode_report
+from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer.state.stats import decode_report
 from spillq._cli.output import Exit, Failure
 from spillq._errors import EncryptionKeyError
+from spillq._format.blocks import Settled, encode_marks
+from spillq._format.chunk import Chunk
 from spillq._inspect.lanes import COMMAND_SECTION, newest_limits, survey
 from spillq._inspect.place import Place
 from spillq._inspect.scanning import Contents

@@ -10,11 +10,11 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from spillq._buffer.payload import pack
 from spillq._cli.holding import cipher_for
 from spillq._cli.output import count, progress, warn
+from spillq._format.payload import pack
 from spillq._inspect.place import Place
-from spillq._inspect.scanning import entries_in, read_site, sites_of
+from spillq._inspect.scanning import entries_in, read_segment, segments_of
 from spillq._records import Entry
 
 
@@ -27,7 +27,7 @@ class Listing:
         self._sites = [
             (lane, site)
             for lane in lanes
-            for site in sites_of(place.directory / lane)
+            for site in segments_of(place.directory / lane)
             if site.key.dead == dead
         ]
         self.damaged = False
@@ -37,7 +37,7 @@ class Listing:
             "Reading", sum(site.stored_bytes for _, site in self._sites), wanted=with_bar
         ) as advance:
             for lane, site in self._sites:
-                contents = read_site(site, self._ciphers[lane])
+                contents = read_segment(site, self._ciphers[lane])
                 if contents.problems:
                     self.damaged = True
                     warn(f"{site.path}: {'; '.join(contents.problems)}; {count(contents.lost)} left out")

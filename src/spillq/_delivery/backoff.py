@@ -10,7 +10,7 @@ Circuit = Literal["closed", "open", "half_open"]
 Pause = Literal["user", "unauthorized"]
 
 
-class Gate:
+class Backoff:
     """Sends that began before the latest failure belong to an earlier `round`, and say nothing newer."""
 
     def __init__(self, settings: ForwarderSettings, random: Callable[[], float]) -> None:
@@ -21,7 +21,7 @@ class Gate:
         self.user_paused = self.unauthorized = False
         self._refusals = 0
         self._retry_at = -math.inf  # our own choice, which `wake` may undo
-        self._held_until = -math.inf  # the destination's, which nothing shortens
+        self._retry_after_at = -math.inf  # the destination's, which nothing shortens
         self.rate_at = -math.inf
 
     @property
@@ -31,7 +31,7 @@ class Gate:
     @property
     def opens_at(self) -> float:
         """When the next send may begin, leaving the rate limit aside."""
-        return math.inf if self.user_paused else max(self._retry_at, self._held_until)
+        return math.inf if self.user_paused else max(self._retry_at, self._retry_after_at)
 
     @property
     def most_in_flight(self) -> int:
@@ -76,7 +76,7 @@ class Gate:
 
     def failed(self, round: int, now: float, retry_after: float | None = None) -> None:
         if retry_after:
-            self._held_until = max(self._held_until, now + retry_after)
+            self._retry_after_at = max(self._retry_after_at, now + retry_after)
         if round == self.round:
             self.round += 1
             self.failures += 1
@@ -88,8 +88,8 @@ class Gate:
         self.unauthorized = True
         self._retry_at = now + self._settings.auth_probe_interval
 
-    def inherit(self, parent: "Gate") -> None:
-        self.user_paused, self._held_until = parent.user_paused, parent._held_until
+    def inherit(self, parent: "Backoff") -> None:
+        self.user_paused, self._retry_after_at = parent.user_paused, parent._retry_after_at
 
     def wake(self) -> None:
         if not self.unauthorized:

@@ -4,18 +4,18 @@ from typing import Any, TypeVar
 
 from xxhash import xxh3_128_hexdigest
 
-from spillq._buffer import settling
-from spillq._buffer.arguments import Part, ids_of
-from spillq._buffer.base import BufferBase
-from spillq._buffer.lease import Lease, LeaseBase
-from spillq._buffer.orders import Steps
-from spillq._delivery.courier import Courier, Flight
+from spillq._buffer.api.arguments import Part, ids_of
+from spillq._buffer.api.base import BufferBase
+from spillq._buffer.api.lease import Lease, LeaseBase
+from spillq._buffer.operations import settling
+from spillq._buffer.state.jobs import Steps
+from spillq._delivery.dispatcher import Dispatcher, Flight
 from spillq._delivery.scrubbing import scrub
 from spillq._errors import StoreError
+from spillq._platform.threads import cached_property
 from spillq._ranges import RangeMap
 from spillq._records import Totals
 from spillq._settings import Duration
-from spillq._threads import cached_property
 
 T = TypeVar("T")
 
@@ -23,9 +23,9 @@ T = TypeVar("T")
 class BatchBase(LeaseBase[T]):
     """A lease whose settling the forwarder keeps count of."""
 
-    def __init__(self, buffer: BufferBase[T], courier: Courier, flight: Flight) -> None:
-        super().__init__(buffer._engine, flight.grant, *buffer._decode(flight.chunks, flight.grant), buffer)
-        self._courier = courier
+    def __init__(self, buffer: BufferBase[T], dispatcher: Dispatcher, flight: Flight) -> None:
+        super().__init__(buffer._engine, flight.lease, *buffer._decode(flight.chunks, flight.lease), buffer)
+        self._dispatcher = dispatcher
         self._flight = flight
 
     @cached_property
@@ -50,15 +50,17 @@ class BatchBase(LeaseBase[T]):
     def _ack(self, entries: Part) -> Steps[int]:
         if self._state is not self._engine.state:
             return super()._ack(entries)
-        return self._courier.ack(self._state, self._flight, ids_of(entries))
+        return self._dispatcher.ack(self._state, self._flight, ids_of(entries))
 
     def _fail(self, reason: object, retry_after: Duration | None, entries: Part) -> Steps[int]:
         return self._fail_with_backoff(scrub(reason), retry_after, ids_of(entries))
 
     def _fail_with_backoff(self, reason: str, delay: Duration | None, ids: list[str] | None) -> Steps[int]:
         if delay is None:  # or its attempts would be gone in an instant
-            parts = settling.select(self._state, self._grant, ids)
-            delay = self._courier.policy.gate.delay(1 + max((p.note.attempts for p in parts), default=0))
+            parts = settling.select(self._state, self._lease_state, ids)
+            delay = self._dispatcher.policy.backoff.delay(
+                1 + max((p.retry.attempts for p in parts), default=0)
+            )
         return (yield from super()._fail(reason, delay, ids))
 
     def _dead_letter(

@@ -8,19 +8,19 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Self, TypeVar, Unpack
 
-from spillq._buffer import lifecycle
-from spillq._buffer.facade import RetryBuffer
+from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer.runtime.waiting import ThreadTurns, ThreadWaker, Waker, complete
+from spillq._delivery.base import ForwarderBase
 from spillq._delivery.batch import Batch
 from spillq._delivery.classify import Classifier
-from spillq._delivery.courier import Courier
-from spillq._delivery.driving import Bell, ThreadBell, ThreadTurns, complete
+from spillq._delivery.dispatcher import Dispatcher
 from spillq._delivery.futures import Receipt
-from spillq._delivery.routine import ForwarderBase
 from spillq._errors import ConfigError
 from spillq._forwarder_settings import ForwarderOptions
+from spillq._platform import lifecycle
+from spillq._platform.threads import start_thread_or_greenlet
 from spillq._records import DeadLetter
 from spillq._settings import Duration
-from spillq._threads import start_thread_or_greenlet
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Forwarder(ForwarderBase[T]):
                 raise ConfigError(f"{name} is an async function; use spillq.aio.AsyncForwarder")
         self.buffer = buffer
         self._begin(ThreadTurns())
-        self._engine.call(self._courier.attach)
+        self._engine.call(self._dispatcher.attach)
         lifecycle.register(self)
         self._start(0.0)
 
@@ -97,12 +97,12 @@ class Forwarder(ForwarderBase[T]):
 
     def after_fork(self) -> None:
         """In the child: start afresh, but for a pause or a Retry-After."""
-        closed, gate = self.closed, self._courier.policy.gate
-        self._courier.disown()
+        closed, backoff = self.closed, self._dispatcher.policy.backoff
+        self._dispatcher.disown()
         self._begin(ThreadTurns())
-        self._courier.policy.gate.inherit(gate)
+        self._dispatcher.policy.backoff.inherit(backoff)
         if closed:
-            self._courier.stopped, self._slots = True, {}
+            self._dispatcher.stopped, self._slots = True, {}
         else:
             self._start(_AFTER_FORK)
 
@@ -111,7 +111,7 @@ class Forwarder(ForwarderBase[T]):
         if lifecycle.is_terminating():  # a send that began after the stop would be repeated
             self._begin_closing(None)
         else:
-            self._soon(self._courier.make_haste)
+            self._soon(self._dispatcher.make_haste)
 
     def at_exit(self) -> None:
         complete(
@@ -124,24 +124,24 @@ class Forwarder(ForwarderBase[T]):
         try:
             for slot in list(self._slots):
                 start_thread_or_greenlet(
-                    name, partial(self._run, self._courier, slot, time.monotonic() + delay)
+                    name, partial(self._run, self._dispatcher, slot, time.monotonic() + delay)
                 )
         except RuntimeError:
-            self._courier.stopped, self._slots = True, {}
-            self._bell()
+            self._dispatcher.stopped, self._slots = True, {}
+            self._waker()
             lifecycle.unregister(self)
             raise
 
-    def _run(self, courier: Courier, slot: int, start_at: float) -> None:
-        if courier is not self._courier:  # the parent's greenlet, in a forked child
+    def _run(self, dispatcher: Dispatcher, slot: int, start_at: float) -> None:
+        if dispatcher is not self._dispatcher:  # the parent's greenlet, in a forked child
             return
-        _serving.set(courier)
+        _serving.set(dispatcher)
 
         async def serve() -> None:
             async with self._turns:
                 if (left := start_at - time.monotonic()) > 0 and not self.closed:
-                    await self._bell.wait(left)
-            if courier is self._courier:
+                    await self._waker.wait(left)
+            if dispatcher is self._dispatcher:
                 await self._serve(slot)
 
         complete(serve())
@@ -149,10 +149,10 @@ class Forwarder(ForwarderBase[T]):
             lifecycle.unregister(self)
 
     def _is_own_thread(self) -> bool:
-        return _serving.get() is self._courier
+        return _serving.get() is self._dispatcher
 
-    def _new_bell(self) -> Bell:
-        return ThreadBell()
+    def _new_waker(self) -> Waker:
+        return ThreadWaker()
 
     async def _call(self, function: Callable[[object], object], argument: object) -> object:
         try:

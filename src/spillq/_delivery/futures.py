@@ -9,19 +9,19 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from spillq._buffer import taking
-from spillq._buffer.log import Exit, Way
-from spillq._buffer.orders import Steps
-from spillq._buffer.state import State
+from spillq._buffer.operations import taking
+from spillq._buffer.state.jobs import Steps
+from spillq._buffer.state.log import Departure, Outcome
+from spillq._buffer.state.state import State
 from spillq._records import PushResult, entry_id
 
 Ending = Literal["delivered", "dead", "dropped", "unsent"]
 
-_ELSEWHERE: dict[Exit, str] = {
-    Way.CONSUMED: "another consumer took it",
-    Way.HANDED_OVER: "it was handed over to the shared store",
-    Way.MERGED: "it is part of an earlier run's backlog, which was rewritten",
-    Way.TAKEN_BACK: "its push raised",
+_ELSEWHERE: dict[Departure, str] = {
+    Outcome.CONSUMED: "another consumer took it",
+    Outcome.HANDED_OVER: "it was handed over to the shared store",
+    Outcome.MERGED: "it is part of an earlier run's backlog, which was rewritten",
+    Outcome.TAKEN_BACK: "its push raised",
 }
 
 
@@ -88,12 +88,12 @@ class Futures:
         runs, self.by_run = self.by_run, {}
         return [waiting for watched in runs.values() for alike in watched.values() for waiting in alike]
 
-    def left(self, waiting: Waiting, way: Exit) -> None:
+    def left(self, waiting: Waiting, outcome: Departure) -> None:
         """End the futures of entries that were neither delivered nor buried."""
-        if way in _ELSEWHERE:
-            self.end(waiting, "unsent", reason=_ELSEWHERE[way])
+        if outcome in _ELSEWHERE:
+            self.end(waiting, "unsent", reason=_ELSEWHERE[outcome])
         else:
-            self.end(waiting, "dropped", reason=str(way))
+            self.end(waiting, "dropped", reason=str(outcome))
 
     def end(self, waiting: Waiting, outcome: Ending, value: object = None, reason: str | None = None) -> None:
         self.ended.extend((future, Receipt(name, outcome, value, reason)) for name, future in waiting)

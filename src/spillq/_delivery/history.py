@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from spillq._delivery.outcomes import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
 
-Outcome = Literal["delivered", "unavailable", "unauthorized", "rejected", "too_large", "failed"]
+SendOutcome = Literal["delivered", "unavailable", "unauthorized", "rejected", "too_large", "failed"]
 
-_OUTCOMES: dict[type[DeliveryError], Outcome] = {
+_OUTCOMES: dict[type[DeliveryError], SendOutcome] = {
     Unavailable: "unavailable",
     Unauthorized: "unauthorized",
     Rejected: "rejected",
@@ -24,11 +24,11 @@ class Delivery(Struct, frozen=True):
     first_id: str
     entries: int
     bytes: int
-    outcome: Outcome
+    outcome: SendOutcome
     error: str | None
 
 
-def outcome_of(error: DeliveryError | None) -> Outcome:
+def outcome_of(error: DeliveryError | None) -> SendOutcome:
     if error is None:
         return "delivered"
     return next((name for kind, name in _OUTCOMES.items() if isinstance(error, kind)), "failed")

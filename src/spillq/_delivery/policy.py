@@ -12,7 +12,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from spillq._delivery.backoff import Gate
+from spillq._delivery.backoff import Backoff
 from spillq._delivery.outcomes import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
 from spillq._forwarder_settings import ForwarderSettings
 
@@ -20,11 +20,11 @@ MOST_REACH = 1024  # how far behind a suspect a witness is looked for
 
 _REPEATED = 3  # unexplained failures after which the batch itself is suspected
 _MOST_PATIENCE = 8
-_MOST_CASES = 4096
+_MOST_FAILED_BATCHES = 4096
 _REGROW_AFTER = 1000  # delivered batches after which limits that BatchTooLarge lowered are doubled
 
 
-class Ruling(Enum):
+class Action(Enum):
     """What becomes of the entries that a failed send left."""
 
     KEEP = auto()
@@ -32,7 +32,7 @@ class Ruling(Enum):
     BURY = auto()
 
 
-class Case(Struct):
+class FailedBatch(Struct):
     """What is known of a batch that failed. It is filed under the id of its first entry."""
 
     entries: int
@@ -58,8 +58,8 @@ class Policy:
     def __init__(self, settings: ForwarderSettings, random: Callable[[], float]) -> None:
         self._settings = settings
         self._random = random
-        self.gate = Gate(settings, random)
-        self.cases: dict[str, Case] = {}
+        self.backoff = Backoff(settings, random)
+        self.failed_batches: dict[str, FailedBatch] = {}
         self.trial: str | None = None  # the suspect whose witness has just got through
         self._entries_allowed = settings.batch_entries
         if settings.rate_limit:  # so that no batch is a burst of more than a second's worth
@@ -85,9 +85,9 @@ class Policy:
         return candidates[int(self._random() * min(self._reach, len(candidates)))]
 
     def delivered(self, attempt: Attempt) -> None:
-        self.gate.succeeded(attempt.round)
+        self.backoff.succeeded(attempt.round)
         self.trial = attempt.witness_for or self.trial
-        if self.cases.pop(attempt.first, None) and not attempt.witness_for:
+        if self.failed_batches.pop(attempt.first, None) and not attempt.witness_for:
             self._reach = 1
         if self._until_regrowth:
             self._until_regrowth -= 1
@@ -96,75 +96,77 @@ class Policy:
 
     def declined(self, attempt: Attempt, now: float) -> None:
         """The send returned, having itself failed or buried every entry."""
-        self.cases.pop(attempt.first, None)
-        self.gate.refused(attempt.round, now)
+        self.failed_batches.pop(attempt.first, None)
+        self.backoff.refused(attempt.round, now)
 
     def failed(
         self, attempt: Attempt, error: DeliveryError, left: Sequence[str], size: int, now: float
-    ) -> Ruling:
+    ) -> Action:
         """Judge a failure. `left` is the entries that the send did not settle, and `size` their bytes."""
         if isinstance(error, Rejected | BatchTooLarge):
-            self.gate.refused(attempt.round, now)
+            self.backoff.refused(attempt.round, now)
             return self._refused(attempt, error, left, size)
         explained = isinstance(error, Unavailable | Unauthorized)
         if isinstance(error, Unauthorized):
-            self.gate.denied(now)
+            self.backoff.denied(now)
         else:
-            self.gate.failed(attempt.round, now, getattr(error, "retry_after", None))
+            self.backoff.failed(attempt.round, now, getattr(error, "retry_after", None))
         if attempt.witness_for:
             self._reach = min(self._reach * (1 if explained else 2), MOST_REACH)
-            if case := self.cases.get(attempt.witness_for):
-                case.patience = min(self._reach, _MOST_PATIENCE)
+            if failed := self.failed_batches.get(attempt.witness_for):
+                failed.patience = min(self._reach, _MOST_PATIENCE)
         elif left:
-            case = self._refile(attempt, left)
+            failed = self._refile(attempt, left)
             if explained:
-                case.patience = max(case.patience, 1)
+                failed.patience = max(failed.patience, 1)
             else:
-                return self._unexplained(attempt, case, left)
-        return Ruling.KEEP
+                return self._unexplained(attempt, failed, left)
+        return Action.KEEP
 
-    def _refused(self, attempt: Attempt, error: DeliveryError, left: Sequence[str], size: int) -> Ruling:
-        self.cases.pop(attempt.first, None)
+    def _refused(self, attempt: Attempt, error: DeliveryError, left: Sequence[str], size: int) -> Action:
+        self.failed_batches.pop(attempt.first, None)
         if attempt.entries == 1 or (len(left) == 1 and isinstance(error, Rejected)):
             if isinstance(error, BatchTooLarge):  # it was this entry, not their number
                 self._limit(self._entries_allowed, size)
-            return Ruling.BURY
+            return Action.BURY
         if left and isinstance(error, BatchTooLarge):
             self._limit((len(left) + 1) // 2, min((size + 1) // 2, self.most_bytes))
         elif left:
             self._halve(left, 0)
-        return Ruling.KEEP
+        return Action.KEEP
 
-    def _unexplained(self, attempt: Attempt, case: Case, left: Sequence[str]) -> Ruling:
-        case.strikes += 1
+    def _unexplained(self, attempt: Attempt, failed: FailedBatch, left: Sequence[str]) -> Action:
+        failed.strikes += 1
         if attempt.on_trial:
-            case.patience = 1  # one more chance, lest a flaky destination convict a good entry
-            return Ruling.CHARGE
-        if case.strikes >= _REPEATED:
+            failed.patience = 1  # one more chance, lest a flaky destination convict a good entry
+            return Action.CHARGE
+        if failed.strikes >= _REPEATED:
             if len(left) > 1:
-                self._halve(left, case.strikes)
+                self._halve(left, failed.strikes)
             else:
-                case.patience -= 1
-        return Ruling.KEEP
+                failed.patience -= 1
+        return Action.KEEP
 
-    def _refile(self, attempt: Attempt, left: Sequence[str]) -> Case:
-        case = self.cases.pop(attempt.first, None)
-        if not case or left[0] != attempt.first:
-            case = Case(0)
-        case.entries = len(left)
-        return self._file(left[0], case)
+    def _refile(self, attempt: Attempt, left: Sequence[str]) -> FailedBatch:
+        failed = self.failed_batches.pop(attempt.first, None)
+        if not failed or left[0] != attempt.first:
+            failed = FailedBatch(0)
+        failed.entries = len(left)
+        return self._file(left[0], failed)
 
     def _halve(self, ids: Sequence[str], strikes: int) -> None:
         half = (len(ids) + 1) // 2
-        self._file(ids[0], Case(half, strikes))
+        self._file(ids[0], FailedBatch(half, strikes))
         if half < len(ids):
-            self._file(ids[half], Case(len(ids) - half, strikes))
+            self._file(ids[half], FailedBatch(len(ids) - half, strikes))
 
-    def _file(self, first: str, case: Case) -> Case:
-        if len(self.cases) >= _MOST_CASES:  # entries that were dropped leave their cases behind
-            del self.cases[next(iter(self.cases))]
-        self.cases[first] = case
-        return case
+    def _file(self, first: str, failed: FailedBatch) -> FailedBatch:
+        if (
+            len(self.failed_batches) >= _MOST_FAILED_BATCHES
+        ):  # entries that were dropped leave their cases behind
+            del self.failed_batches[next(iter(self.failed_batches))]
+        self.failed_batches[first] = failed
+        return failed
 
     def _limit(self, entries: int, size: int) -> None:
         self.most_entries = min(entries, self._entries_allowed)

@@ -8,8 +8,8 @@ from functools import partial
 
 from msgspec import Struct
 
-from spillq._buffer.state import State
-from spillq._delivery.backoff import Circuit, Gate, Pause
+from spillq._buffer.state.state import State
+from spillq._delivery.backoff import Backoff, Circuit, Pause
 from spillq._delivery.history import Delivery
 from spillq._records import NOTHING
 
@@ -29,7 +29,7 @@ _PUBLISHED = (
     "dead_lettered",
 )
 
-News = deque[Callable[[], object]]
+Notifications = deque[Callable[[], object]]
 """Callbacks and log calls, queued under the lock to be made outside it."""
 
 
@@ -54,10 +54,10 @@ class ForwarderStatus(Struct, frozen=True, kw_only=True):
     history: Sequence[Delivery]
 
 
-class Books:
-    def __init__(self, gate: Gate, history: int, news: News) -> None:
-        self._gate = gate
-        self._news = news
+class StatusTracker:
+    def __init__(self, backoff: Backoff, history: int, notifications: Notifications) -> None:
+        self._backoff = backoff
+        self._notifications = notifications
         self.delivered = NOTHING
         self.delivered_batches = self.failed_sends = self.dead_lettered = 0
         self.last_error: str | None = None
@@ -71,14 +71,14 @@ class Books:
     def status(
         self, state: State, in_flight: int, *, closed: bool, history: Sequence[Delivery] = ()
     ) -> ForwarderStatus:
-        gate = self._gate
-        next_at = max(gate.opens_at, gate.rate_at)
+        backoff = self._backoff
+        next_at = max(backoff.opens_at, backoff.rate_at)
         return ForwarderStatus(
-            circuit=gate.circuit(sending=in_flight > 0),
-            paused=gate.paused,
+            circuit=backoff.circuit(sending=in_flight > 0),
+            paused=backoff.paused,
             closed=closed,
             in_flight=in_flight,
-            consecutive_failures=gate.failures,
+            consecutive_failures=backoff.failures,
             next_attempt_at=next_at + state.epoch if state.now < next_at < math.inf and not closed else None,
             last_error=self.last_error,
             last_error_at=self.last_error_at,
@@ -96,7 +96,7 @@ class Books:
         """Update what `spillq inspect` shows. Only trouble, or its end, is worth a write."""
         status = self.status(state, 0, closed=False)
         state.reports["delivery"] = {name: getattr(status, name) for name in _PUBLISHED}
-        summary = status.circuit != "closed", status.paused, status.last_error_at, self._gate.failures > 0
+        summary = status.circuit != "closed", status.paused, status.last_error_at, self._backoff.failures > 0
         if summary != self._published:
             self._published = summary
             state.report_changed = True
@@ -108,7 +108,7 @@ class Books:
                 self._logged_trouble = None
                 self.log(state, logging.INFO, "the destination answers again")
             return
-        if self._gate.unauthorized:
+        if self._backoff.unauthorized:
             trouble = "the credentials were refused, so delivery is paused"
         elif status.circuit != "closed":
             trouble = "the destination keeps failing, so the circuit is open"
@@ -122,5 +122,7 @@ class Books:
             return False
         self._log_at[kind] = state.now + _LOG_INTERVAL
         line = f"{kind}: {detail}" if detail else kind
-        self._news.append(partial(logger.log, level, "forwarder of %r: %s", state.settings.name, line))
+        self._notifications.append(
+            partial(logger.log, level, "forwarder of %r: %s", state.settings.name, line)
+        )
         return True

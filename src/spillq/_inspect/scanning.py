@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spillq._buffer.blocks import Mark, decode_block, decode_marks, unsettled_parts
-from spillq._buffer.chunk import Chunk, Run
-from spillq._buffer.views import entries_of, readable_payloads_of
+from spillq._format.blocks import Mark, decode_block, decode_marks, unsettled_parts
+from spillq._format.chunk import Chunk, Run
+from spillq._format.entries import entries_of, readable_payloads_of
 from spillq._ranges import RangeMap
 from spillq._records import Entry, EntryState
 from spillq._storage.cipher import Cipher
@@ -41,7 +41,7 @@ class Contents:
     problems: list[str] = field(default_factory=list)
 
 
-class Site(NamedTuple):
+class SegmentPath(NamedTuple):
     """Where a segment was when its run was listed."""
 
     folder: str
@@ -59,21 +59,21 @@ class Site(NamedTuple):
         return self.label.stored_bytes if self.label else 0
 
 
-def sites_of(lane: Path) -> list[Site]:
+def segments_of(lane: Path) -> list[SegmentPath]:
     """The segments of a lane, in delivery order."""
-    return [site for folder, run in Lane(lane).runs() for site in _sites_of_run(folder, run)]
+    return [site for folder, run in Lane(lane).runs() for site in _segments_of_run(folder, run)]
 
 
-def _sites_of_run(folder: str, run: RunName) -> list[Site]:
+def _segments_of_run(folder: str, run: RunName) -> list[SegmentPath]:
     listing = names.list_run(folder, run.id)
     if names.UNFINISHED in listing.others:
         return []
     labels, files = listing.labels, listing.files
     keys = (labels.keys() - files[names.DELETING] - files[names.EVICTED]) | files[names.DATA]
-    return [Site(folder, run, key, labels.get(key), limit) for key, limit in names.with_limits(keys)]
+    return [SegmentPath(folder, run, key, labels.get(key), limit) for key, limit in names.with_limits(keys)]
 
 
-def read_site(site: Site, cipher: Cipher | None) -> Contents:
+def read_segment(site: SegmentPath, cipher: Cipher | None) -> Contents:
     """Read a segment as it is now. Damage is reported only if it is seen while nothing changes."""
     contents, current = Contents(), site
     for _ in range(_TRIES):
@@ -81,7 +81,7 @@ def read_site(site: Site, cipher: Cipher | None) -> Contents:
         contents = _read_copy(current, cipher)
         if not contents.problems:
             break
-        latest = next((it for it in _sites_of_run(site.folder, site.run) if it.key == site.key), None)
+        latest = next((it for it in _segments_of_run(site.folder, site.run) if it.key == site.key), None)
         if not latest:
             return Contents()  # delivered or evicted meanwhile
         if (latest, _fingerprint(latest)) == (current, before):
@@ -90,7 +90,7 @@ def read_site(site: Site, cipher: Cipher | None) -> Contents:
     return contents
 
 
-def _fingerprint(site: Site) -> list[datafile.Stamp]:
+def _fingerprint(site: SegmentPath) -> list[datafile.Stamp]:
     stamps = []
     for path in (site.path, f"{site.folder}/{site.label}"):
         with suppress(FileNotFoundError):
@@ -98,7 +98,7 @@ def _fingerprint(site: Site) -> list[datafile.Stamp]:
     return stamps
 
 
-def _read_copy(site: Site, cipher: Cipher | None) -> Contents:
+def _read_copy(site: SegmentPath, cipher: Cipher | None) -> Contents:
     problems, marks, blocks = [], None, []
     if site.label:
         label_path = f"{site.folder}/{site.label}"
@@ -173,5 +173,5 @@ def decode_segment(
 
 def entries_in(contents: Contents) -> Iterator[Entry[Any]]:
     for chunk in contents.chunks:
-        state: EntryState = "delayed" if chunk.note.not_before else "queued"
+        state: EntryState = "delayed" if chunk.retry.not_before else "queued"
         yield from entries_of(chunk, readable_payloads_of(chunk, None), 0.0, state)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from spillq._errors import ConfigError, EncryptionKeyError
-from spillq._storage.files import make_directories, sync_path, write_file
+from spillq._platform.files import make_directories, sync_path, write_file
 from spillq._storage.protocol import Bytes, RunInfo
 
 _KEY_BYTES = 32

@@ -46,7 +46,7 @@ def context_of(key: SegmentKey, header: bytes) -> bytes:
     return key.run.encode() + (b"d" if key.dead else b"q") + header
 
 
-def seal(
+def finish_frame(
     frame: bytearray, context: bytes, effort: Effort = Effort.NONE, cipher: Cipher | None = None
 ) -> Bytes:
     """Finish a frame whose body follows PREFIX_BYTES of padding. The padding saves copying a large body."""
@@ -75,15 +75,15 @@ def _looks_compressible(body: Bytes) -> bool:
     return len(set(sample[::16])) < 160 or len(zstd.compress(sample, 1)) < len(sample) * 0.97
 
 
-def seal_bytes(body: bytes, context: bytes, cipher: Cipher | None = None) -> bytes:
-    return bytes(seal(bytearray(PREFIX_BYTES) + body, context, Effort.NORMAL, cipher))
+def frame_bytes(body: bytes, context: bytes, cipher: Cipher | None = None) -> bytes:
+    return bytes(finish_frame(bytearray(PREFIX_BYTES) + body, context, Effort.NORMAL, cipher))
 
 
 def is_intact(frame: Bytes, context: bytes) -> bool:
     return len(frame) >= PREFIX_BYTES and frame[:_CHECKSUM_BYTES] == _checksum(frame, context)
 
 
-def unseal(frame: Bytes, context: bytes, cipher: Cipher | None = None, *, limit: int | None = None) -> Bytes:
+def unframe(frame: Bytes, context: bytes, cipher: Cipher | None = None, *, limit: int | None = None) -> Bytes:
     """Return a frame's plain body, or at least its first `limit` bytes."""
     if not is_intact(frame, context):
         raise DamagedValue("its checksum does not match")

@@ -6,20 +6,20 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Self, TypeVar, Unpack
 
-from spillq._buffer.facade import RetryBuffer
+from spillq._buffer.api.async_buffer import AsyncRetryBuffer
+from spillq._buffer.api.async_waiting import LoopWaker
+from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer.runtime.waiting import Waker
+from spillq._delivery.base import ForwarderBase
 from spillq._delivery.classify import Classifier
-from spillq._delivery.courier import Flight
-from spillq._delivery.driving import Bell
+from spillq._delivery.dispatcher import Flight
 from spillq._delivery.futures import Receipt
 from spillq._delivery.outcomes import Unavailable
-from spillq._delivery.routine import ForwarderBase
 from spillq._errors import SpillqError
 from spillq._forwarder_settings import ForwarderOptions
 from spillq._records import DeadLetter
 from spillq._settings import Duration
-from spillq.aio._buffer import AsyncRetryBuffer
 from spillq.aio._lease import AsyncBatch
-from spillq.aio._waiting import LoopBell
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class AsyncForwarder(ForwarderBase[T]):
         self.buffer = buffer if isinstance(buffer, AsyncRetryBuffer) else AsyncRetryBuffer.wrap(buffer)
         self._calls: set[asyncio.Future[object]] = set()
         self._begin(asyncio.Lock())
-        self._engine.call(self._courier.attach)
+        self._engine.call(self._dispatcher.attach)
         name = f"spillq-forwarder-{blocking.settings.name}"
         self._tasks = [loop.create_task(self._serve(slot), name=name) for slot in self._slots]
         _running.update(self._tasks)
@@ -97,14 +97,14 @@ class AsyncForwarder(ForwarderBase[T]):
         _running.discard(task)
         if slot in self._slots:  # cancelled before it began
             del self._slots[slot]
-            self._engine.call(self._courier.stop)
-            self._courier.futures.complete()
+            self._engine.call(self._dispatcher.stop)
+            self._dispatcher.futures.complete()
 
     def _is_own_task(self) -> bool:
         return asyncio.current_task() in (*self._tasks, *self._calls)
 
-    def _new_bell(self) -> Bell:
-        return LoopBell()
+    def _new_waker(self) -> Waker:
+        return LoopWaker()
 
     async def _deliver(self, flight: Flight) -> None:
         await super()._deliver(flight)

@@ -3,12 +3,12 @@
 from types import TracebackType
 from typing import Self, TypeVar
 
-from spillq._buffer.arguments import Part
-from spillq._buffer.lease import LeaseBase
+from spillq._buffer.api.arguments import Part
+from spillq._buffer.api.async_waiting import run
+from spillq._buffer.api.lease import LeaseBase
 from spillq._delivery.batch import BatchBase
 from spillq._records import Entry
 from spillq._settings import Duration
-from spillq.aio._waiting import run
 
 T = TypeVar("T")
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from spillq._buffer import lifecycle
-from spillq._buffer.facade import RetryBuffer
+from spillq._buffer.api.buffer import RetryBuffer
 from spillq._config import arguments_from
 from spillq._delivery.forwarder import Forwarder
 from spillq._errors import ConfigError, SpillqError
 from spillq._forwarder_settings import ForwarderOptions
+from spillq._platform import lifecycle
 from spillq._settings import BufferSettings, checked, rules
 from spillq.otel._directory import default_directory
 from spillq.otel._options import Options

@@ -5,10 +5,10 @@ import time
 from collections import deque
 from typing import Any
 
-from spillq._buffer.state import State
+from spillq._buffer.state.state import State
+from spillq._delivery.base import ForwarderBase
 from spillq._delivery.batch import BatchBase
 from spillq._delivery.classify import verdict_on
-from spillq._delivery.routine import ForwarderBase
 from spillq._errors import ConfigError
 from spillq._settings import Duration, checked
 from spillq._units import parse_duration
@@ -54,18 +54,18 @@ def let_time_pass(forwarder: ForwarderBase[Any], duration: Duration, *, patience
     It blocks, so from asyncio call it through `asyncio.to_thread`. It raises TimeoutError if the forwarder
     stays busy for `patience` real seconds.
     """
-    engine, courier = forwarder._engine, forwarder._courier
+    engine, dispatcher = forwarder._engine, forwarder._dispatcher
     clock = engine.clock
     if not isinstance(clock, FakeClock):
         raise ConfigError("let_time_pass needs a buffer that was opened with clock=FakeClock()")
     end = clock.monotonic() + checked("duration", duration, parse_duration)
 
     def next_move(state: State) -> float:
-        if courier.stopped:
+        if dispatcher.stopped:
             return end + 1
-        if courier.picking or not forwarder._is_idle() or state.consumed_at is None:
+        if dispatcher.picking or not forwarder._is_idle() or state.consumed_at is None:
             return state.now
-        return min(courier.ready_at(state), state.next_due())
+        return min(dispatcher.ready_at(state), state.next_due())
 
     while True:
         deadline = time.monotonic() + patience

@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
-from spillq._buffer.facade import RetryBuffer
-from spillq._buffer.report import decode_report
+from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer.state.stats import decode_report
 from spillq._cli.feeding import is_at_rest, push_files
 from spillq._cli.options import config_option, given_settings, json_option, key_option, set_option
 from spillq._cli.output import count, warn

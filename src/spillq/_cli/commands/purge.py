@@ -8,7 +8,6 @@ from pathlib import Path
 
 import click
 
-from spillq._buffer.chunk import Chunk
 from spillq._cli import output
 from spillq._cli.holding import cipher_for, held_segments, keep_only, refuse_if_held
 from spillq._cli.options import (
@@ -21,9 +20,10 @@ from spillq._cli.options import (
     yes_option,
 )
 from spillq._clock import CLOCK_UNSET_MS
+from spillq._format.chunk import Chunk
 from spillq._inspect.lanes import survey
 from spillq._inspect.place import Place
-from spillq._inspect.scanning import Contents, decode_segment, read_site, sites_of
+from spillq._inspect.scanning import Contents, decode_segment, read_segment, segments_of
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Block, Segment, SegmentGone, StoreSession, Summary
 from spillq._units import format_duration
@@ -83,9 +83,9 @@ def _younger(contents: Contents, cutoff: float) -> list[Chunk]:
 def _count(place: Place, lane: str, cipher: Cipher | None, cutoff: float) -> int:
     assert place.directory
     found = 0
-    for site in sites_of(place.directory / lane):
+    for site in segments_of(place.directory / lane):
         if not site.key.dead and (not site.label or site.label.summary.oldest_ms <= cutoff * 1000):
-            contents = read_site(site, cipher)
+            contents = read_segment(site, cipher)
             found += contents.entries - sum(map(len, _younger(contents, cutoff)))
     return found
 

@@ -13,7 +13,7 @@ from spillq._cli.options import directory_argument, json_option, key_option, lan
 from spillq._cli.output import Exit, count
 from spillq._inspect.lanes import inspect_place
 from spillq._inspect.place import Place
-from spillq._inspect.scanning import Site, read_site, sites_of
+from spillq._inspect.scanning import SegmentPath, read_segment, segments_of
 from spillq._storage.cipher import Cipher
 
 
@@ -49,7 +49,7 @@ def command(place: Place, lane: str | None, repair: bool, key_file: Path | None,
     if repair:
         refuse_if_held(place, lanes)
     ciphers = {name: cipher_for(place, name, key_file, required=repair) for name in lanes}
-    sites = {name: sites_of(place.directory / name) for name in lanes}
+    sites = {name: segments_of(place.directory / name) for name in lanes}
     verdict = Verdict()
     with output.progress(
         "Verifying", sum(it.stored_bytes for name in lanes for it in sites[name])
@@ -69,11 +69,15 @@ def command(place: Place, lane: str | None, repair: bool, key_file: Path | None,
 
 
 def _check(
-    lane: str, sites: list[Site], cipher: Cipher | None, verdict: Verdict, advance: Callable[[float], None]
+    lane: str,
+    sites: list[SegmentPath],
+    cipher: Cipher | None,
+    verdict: Verdict,
+    advance: Callable[[float], None],
 ) -> dict[str, Damage]:
     damaged = {}
     for site in sites:
-        contents = read_site(site, cipher)
+        contents = read_segment(site, cipher)
         verdict.segments += 1
         verdict.intact_entries += contents.entries
         if contents.problems:
@@ -89,18 +93,18 @@ def _repair(place: Place, lane: str, damaged: dict[str, Damage], cipher: Cipher 
     assert place.directory
     with held_segments(place, lane, cipher) as (session, segments):
         held = {segment.key: segment for segment in segments}
-        for site in sites_of(place.directory / lane):
+        for site in segments_of(place.directory / lane):
             if site.path in damaged and (segment := held.get(site.key)):
-                contents = read_site(site, cipher)
+                contents = read_segment(site, cipher)
                 if contents.chunks:
                     # Marks first: after a kill between the two, the damaged entries are already settled.
                     keep_only(session, segment, contents, contents.chunks, cipher)
                     session.rewrite(site.key, contents.blocks)
                 else:
                     session.delete(site.key, damaged=True)
-    remaining = {site.path: site for site in sites_of(place.directory / lane)}
+    remaining = {site.path: site for site in segments_of(place.directory / lane)}
     for path, damage in damaged.items():
-        damage.repaired = path not in remaining or not read_site(remaining[path], cipher).problems
+        damage.repaired = path not in remaining or not read_segment(remaining[path], cipher).problems
 
 
 def _show(verdict: Verdict) -> None:

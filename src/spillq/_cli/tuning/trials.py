@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from spillq._buffer.facade import RetryBuffer
+from spillq._buffer.api.buffer import RetryBuffer
 from spillq._cli.tuning.workload import Workload
 from spillq._clock import Clock, SystemClock
 from spillq._errors import StoreError

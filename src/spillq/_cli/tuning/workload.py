@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from spillq._buffer.chunk import ENTRY_OVERHEAD
 from spillq._cli.lines import LineCutter
 from spillq._errors import ConfigError
+from spillq._format.chunk import ENTRY_OVERHEAD
 from spillq._units import MIB, parse_duration, parse_number
 
 MOST_SAMPLE_BYTES = 16 * MIB

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from spillq._storage.files import remove_file, write_file
+from spillq._platform.files import remove_file, write_file
+from spillq._platform.threads import real_lock
 from spillq._storage.frame import context_of, is_intact
 from spillq._storage.lmdb import names
 from spillq._storage.protocol import Block, SegmentKey, Summary
-from spillq._threads import real_lock
 
 _decoder = msgspec.msgpack.Decoder(list[tuple[bytes, bytes]])
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from spillq._errors import StoreError
-from spillq._storage.files import allocated_bytes, list_directory
+from spillq._platform.files import allocated_bytes, list_directory
+from spillq._platform.threads import cached_property
 from spillq._storage.lmdb import names
 from spillq._storage.lmdb.marksfile import read_marks
 from spillq._storage.lmdb.names import Listing, RunName
 from spillq._storage.lmdb.reservation import reserved_bytes
 from spillq._storage.lmdb.runlock import is_held
 from spillq._storage.protocol import RunInfo, Segment
-from spillq._threads import cached_property
 
 _SETTLED_NS = 2_000_000_000  # a directory's time may be this coarse, so a younger listing is not reused
 _BLOCK = 4096

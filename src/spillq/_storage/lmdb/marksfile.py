@@ -3,9 +3,9 @@
 import stat
 import struct
 
+from spillq._platform.files import status_of
 from spillq._records import Totals
-from spillq._storage.files import status_of
-from spillq._storage.frame import DamagedValue, context_of, seal_bytes, unseal
+from spillq._storage.frame import DamagedValue, context_of, frame_bytes, unframe
 from spillq._storage.protocol import Marks, SegmentKey
 
 _LENGTH = struct.Struct(">I")
@@ -18,7 +18,7 @@ def _context(key: SegmentKey) -> bytes:
 
 def pack_record(key: SegmentKey, marks: Marks) -> bytes:
     settled = _SETTLED.pack(marks.settled.entries, marks.settled.events, marks.settled.bytes)
-    frame = seal_bytes(settled + marks.data, _context(key))
+    frame = frame_bytes(settled + marks.data, _context(key))
     return _LENGTH.pack(len(frame)) + frame
 
 
@@ -36,7 +36,7 @@ def read_marks(path: str, key: SegmentKey) -> Marks | None:
     while len(rest) > _LENGTH.size:
         end = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
         try:
-            body = unseal(rest[_LENGTH.size : end], _context(key))
+            body = unframe(rest[_LENGTH.size : end], _context(key))
             marks = Marks(Totals(*_SETTLED.unpack_from(body)), bytes(body[_SETTLED.size :]))
         except (DamagedValue, struct.error):
             break

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from spillq._storage.files import list_directory, remove_file, write_file
+from spillq._platform.files import list_directory, remove_file, write_file
 from spillq._storage.lmdb import names
 from spillq._storage.lmdb.run import HeldRun
 from spillq._storage.lmdb.segment import SegmentFiles

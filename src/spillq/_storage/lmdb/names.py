@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
+from spillq._platform.files import list_directory
 from spillq._records import Totals
-from spillq._storage.files import list_directory
 from spillq._storage.protocol import SegmentKey, Summary
 
 # A run's name has the oldest format that can read it, so that a rollback leaves as little as it can.

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from spillq._errors import StoreError
-from spillq._storage.files import make_directories, remove_file, status_of
+from spillq._platform.files import make_directories, remove_file, status_of
+from spillq._platform.locks import PathLock
 from spillq._storage.lmdb import names
-from spillq._storage.lmdb.locks import PathLock
 
 
 def _whole_pages(size: int) -> int:

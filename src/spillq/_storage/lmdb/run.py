@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from spillq._errors import StoreError
-from spillq._storage.files import allocated_bytes, remove_file, sync_path, write_file
+from spillq._platform.files import allocated_bytes, remove_file, sync_path, write_file
 from spillq._storage.lmdb import names
 from spillq._storage.lmdb.journal import journal_path, read_journal
 from spillq._storage.lmdb.names import RunName

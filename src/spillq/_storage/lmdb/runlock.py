@@ -8,9 +8,9 @@ any number of them cost one descriptor.
 import os
 from contextlib import suppress
 
-from spillq._storage.files import remove_file
+from spillq._platform.files import remove_file
+from spillq._platform.locks import PathLock
 from spillq._storage.lmdb import names
-from spillq._storage.lmdb.locks import PathLock
 
 
 class RunLock:

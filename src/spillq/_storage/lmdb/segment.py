@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from spillq._errors import StoreError
+from spillq._platform.files import allocated_bytes, remove_file, status_of, sync_path, write_file
 from spillq._records import NOTHING
-from spillq._storage.files import allocated_bytes, remove_file, status_of, sync_path, write_file
 from spillq._storage.frame import context_of, is_intact
 from spillq._storage.lmdb import datafile, names
 from spillq._storage.lmdb.marksfile import pack_record, read_marks

@@ -8,15 +8,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spillq._errors import StoreError
+from spillq._platform.files import allocated_bytes, free_bytes, make_directories, remove_file, write_file
+from spillq._platform.locks import ForkGuard
+from spillq._platform.mounts import refuse_local_locks
 from spillq._records import NOTHING, Totals
-from spillq._storage.files import allocated_bytes, free_bytes, make_directories, remove_file, write_file
 from spillq._storage.lmdb import merging, names
-from spillq._storage.lmdb.census import Census
-from spillq._storage.lmdb.holdings import Holdings
+from spillq._storage.lmdb.directory_usage import DirectoryUsage
+from spillq._storage.lmdb.held_runs import HeldRuns
 from spillq._storage.lmdb.journal import Journal
 from spillq._storage.lmdb.lane import Lane, RunView
-from spillq._storage.lmdb.locks import ForkGate
-from spillq._storage.lmdb.mounts import refuse_local_locks
 from spillq._storage.lmdb.names import RunName
 from spillq._storage.lmdb.reservation import Reservation
 from spillq._storage.lmdb.run import HeldRun
@@ -59,10 +59,10 @@ class LmdbSession:
 
     def __init__(self, path: Path, *, share_limit: bool) -> None:
         self._lane = Lane(path)
-        self._census = Census.of(path.parent) if share_limit else None
-        self._gate = ForkGate()
+        self._directory_usage = DirectoryUsage.of(path.parent) if share_limit else None
+        self._fork_guard = ForkGuard()
         self._run_id = self._key_id = ""
-        self._held = Holdings(self._lane)
+        self._held = HeldRuns(self._lane)
         self._own: HeldRun | None = None
         self._growing: dict[bool, SegmentFiles] = {}
         self._failed: SegmentFiles | None = None
@@ -112,7 +112,7 @@ class LmdbSession:
     ) -> Segment:
         # `limit` is left to the caller's check: no lock spans the lane, so a race may overshoot by a write.
         self._count_append(sum(len(block.data) + 1024 for block in blocks), limit)
-        with self._gate.lock:
+        with self._fork_guard.lock:
             run = self._own or self._begin_own_run()
             if not run.lock.is_in_place():
                 raise StoreError(f"{run.path} was deleted while in use")
@@ -145,8 +145,8 @@ class LmdbSession:
     def _count_append(self, size: int, limit: int | None) -> None:
         self._appended_since_scan += size
         self._limit = limit or self._limit
-        if self._census:
-            self._census.count_append(size)
+        if self._directory_usage:
+            self._directory_usage.count_append(size)
 
     def write_journal(self, key: SegmentKey, blocks: Sequence[Block]) -> None:
         self._journal.write(key, blocks)
@@ -155,21 +155,21 @@ class LmdbSession:
         self._journal.remove(key)
 
     def sync(self) -> None:
-        with self._gate.lock:
+        with self._fork_guard.lock:
             for run in self._held:
                 run.sync()
 
     def read(self, key: SegmentKey, start: int) -> Generator[Block, None, None]:
-        with self._gate.lock:
+        with self._fork_guard.lock:
             yield from self._held.find(key)[1].read(start)
 
     def mark(self, key: SegmentKey, marks: Marks) -> None:
-        with self._gate.lock:
+        with self._fork_guard.lock:
             run, files = self._held.find(key)
             run.names_unsynced |= files.mark(marks)
 
     def rewrite(self, key: SegmentKey, blocks: Sequence[Block]) -> int:
-        with self._gate.lock:
+        with self._fork_guard.lock:
             run, files = self._held.find(key)
             run.names_unsynced = True
             files.rewrite(blocks)
@@ -183,7 +183,7 @@ class LmdbSession:
         if not (target := self._held.create(RunName(first.rank, run, first.key_id, names.MERGED_FORMAT))):
             raise StoreError("another process has removed the directory of a merge")
         try:
-            with self._gate.lock:
+            with self._fork_guard.lock:
                 merging.write_merged(target, sources, new)
         except BaseException:
             with suppress(OSError):
@@ -219,7 +219,7 @@ class LmdbSession:
         for path, name in self._lane.runs():
             if self._may_adopt(path, name) and not self._held.is_full:
                 try:
-                    with self._gate.lock:
+                    with self._fork_guard.lock:
                         found += self._adopt(path, name)
                 except (OSError, StoreError) as error:
                     self._notices.add(f"cannot read {path} for now, so it is left as it is: {error}")
@@ -276,11 +276,11 @@ class LmdbSession:
 
     @contextmanager
     def _lanes_under_limit(self) -> Iterator[list[Lane]]:
-        if not self._census:
+        if not self._directory_usage:
             yield [self._lane]
             return
-        self._census.outdate()
-        with self._census.lanes_beside(self._lane.path.name) as others:
+        self._directory_usage.outdate()
+        with self._directory_usage.lanes_beside(self._lane.path.name) as others:
             yield [self._lane, *others]
 
     def trim(self, *, dead: bool, before_ms: int) -> Totals | None:
@@ -311,8 +311,8 @@ class LmdbSession:
             self._begin_own_run()  # or the room would have nowhere to go
         self._reservation.resize(size)
         self._appended_since_scan = _RESCAN_AFTER
-        if self._census:
-            self._census.outdate()
+        if self._directory_usage:
+            self._directory_usage.outdate()
         return self.usage()
 
     def usage(self) -> Usage:
@@ -325,8 +325,10 @@ class LmdbSession:
         used += sum(run.released_bytes for run in self._held)
         # Marks are replaced by way of a copy.
         used += max((files.label_bytes for files in segments if files.label_bytes > _SMALL_MARKS), default=0)
-        if self._census:
-            used += self._census.used_beside(self._lane.path.name, used + self._reservation.size, self._limit)
+        if self._directory_usage:
+            used += self._directory_usage.used_beside(
+                self._lane.path.name, used + self._reservation.size, self._limit
+            )
         return Usage(used, free_bytes(self._lane.path) + self._reservation.allocated)
 
     def poll(self, *, consuming: bool) -> News:
@@ -362,7 +364,7 @@ class LmdbSession:
 
     def publish(self, report: bytes) -> None:
         if self._own:
-            with self._gate.lock:
+            with self._fork_guard.lock:
                 write_file(f"{self._own.path}/{names.REPORT}", report)
 
     def close(self) -> None:

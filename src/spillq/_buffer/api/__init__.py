@@ -1,0 +1,1 @@
+"""What users call. Arguments are checked, and users' code is run, here and outside the lock."""

@@ -1,0 +1,291 @@
+"""RetryBuffer: the buffer as threads use it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypeVar, Unpack
+
+from spillq._buffer.api.arguments import Part, request_of, wait_of
+from spillq._buffer.api.base import BufferBase
+from spillq._buffer.api.dead_letters import DeadLetters
+from spillq._buffer.api.lease import Lease
+from spillq._buffer.api.opening import open_engine
+from spillq._buffer.operations import browsing, closing, pushing, taking
+from spillq._buffer.state.keys import handle_of
+from spillq._buffer.state.leases import LeaseState
+from spillq._clock import Clock
+from spillq._config import ConfigSource, arguments_from
+from spillq._format.chunk import ENTRY_OVERHEAD, Meta, entry_cost
+from spillq._format.payload import decode
+from spillq._records import (
+    NO_LOSSES,
+    Codec,
+    Drop,
+    Entry,
+    EntryState,
+    Losses,
+    Order,
+    PushManyResult,
+    PushResult,
+)
+from spillq._settings import BufferOptions, Duration, PathLike, Size, checked, one_of, optional
+from spillq._storage.protocol import Store
+
+T = TypeVar("T")
+
+_NEVER = math.inf
+
+
+class RetryBuffer(BufferBase[T]):
+    """A thread-safe, byte-bounded queue in memory, whose oldest entries spill to disk.
+
+    Opening it takes over whatever earlier processes left in `directory`. docs/settings.md lists the
+    settings. `on_drop` is called with each loss, outside the lock, on whichever thread found it.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike | None = None,
+        *,
+        store: Store | str | None = None,
+        codec: Codec[T] | None = None,
+        on_drop: Callable[[Drop], object] | None = None,
+        clock: Clock | None = None,
+        **settings: Unpack[BufferOptions],
+    ) -> None:
+        options = dict(settings) if directory is None else {**settings, "directory": directory}
+        self._attach(
+            open_engine(options, store, in_memory=False, codec=codec, on_drop=on_drop, clock=clock), codec
+        )
+        self._close_when_collected()
+
+    @classmethod
+    def in_memory(
+        cls,
+        *,
+        codec: Codec[T] | None = None,
+        on_drop: Callable[[Drop], object] | None = None,
+        clock: Clock | None = None,
+        **settings: Unpack[BufferOptions],
+    ) -> Self:
+        """A buffer with no disk tier. It touches no file, and drops what would have spilled."""
+        buffer = cls.__new__(cls)
+        buffer._attach(
+            open_engine(settings, None, in_memory=True, codec=codec, on_drop=on_drop, clock=clock), codec
+        )
+        buffer._close_when_collected()
+        return buffer
+
+    @classmethod
+    def from_config(cls, source: ConfigSource = None, **overrides: Any) -> Self:
+        """Open the buffer that the `[buffer]` table of a TOML file, or a mapping, describes.
+
+        Keyword arguments beat `SPILLQ_*` variables, which beat the source.
+        """
+        return cls(**arguments_from(source, "buffer", overrides))
+
+    def push(
+        self,
+        payload: T,
+        key: str | None = None,
+        attrs: Mapping[str, str] | None = None,
+        events: int = 1,
+        wait: Duration | None = None,
+    ) -> PushResult:
+        """Add an entry. It is durable within `sync_interval`, and on return if that is 0.
+
+        If a pending entry carries `key`, nothing is stored. `wait` is how long to wait for room when
+        `when_full` forbids dropping. Raises InvalidEntry, EntryTooLarge, BufferFull or BufferClosed, and
+        StoreError if `sync_interval` is 0 and the entry cannot be made durable.
+        """
+        data: Any
+        if type(payload) is self._raw and key is None and attrs is None and events == 1 and wait is None:
+            data, meta, handle = payload, None, None
+            cost = len(data) + ENTRY_OVERHEAD
+        else:
+            data, meta = self._encode(payload, key, attrs, events)
+            cost, handle = entry_cost(data, meta), handle_of(meta.key) if meta and meta.key else None
+            if wait is not None:
+                wait = wait_of(wait)
+        fast_path = self._fast_path
+        now = self._monotonic()
+        lock = fast_path.lock
+        try:
+            # No call comes between the lock and the append, so no signal handler can run halfway through.
+            if (
+                (lock.acquire(False) or fast_path.wait_for_lock())
+                and cost <= fast_path.room
+                and now < fast_path.until
+                and (handle is None or (fast_path.keys and handle not in fast_path.keys.positions))
+            ):
+                fast_path.room -= cost
+                seq = fast_path.next_seq
+                fast_path.next_seq = seq + 1
+                fast_path.metas += (meta,)
+                fast_path.payloads.append(data)
+                if handle is not None and fast_path.keys:
+                    fast_path.keys.add(handle, (fast_path.run, seq))
+                return PushResult(fast_path.run_id, seq)
+        finally:
+            try:  # noqa: SIM105 - contextlib.suppress would cost as much as the push
+                lock.release()
+            except RuntimeError:
+                pass  # interrupted while waiting for it
+        return self._push_in_turn(pushing.push, data, meta, wait)
+
+    def _push_in_turn(
+        self, operation: Callable[..., Any], data: bytes, meta: Meta | None, wait: Duration | None
+    ) -> PushResult:
+        engine = self._engine
+        seconds = wait_of(wait)
+        if engine.is_interrupting():
+            if operation is pushing.push:
+                pushing.check_unattended(engine.state, data, meta, self._fast_path.pending(engine.state))
+            engine.postpone_push(pushing.offer_unattended(engine.state, data, meta))
+            return PushResult("", 0)
+        result: PushResult = engine.run(operation(engine.state, data, meta, seconds), open_fast_path=True)
+        return result
+
+    def offer(
+        self,
+        payload: T,
+        key: str | None = None,
+        attrs: Mapping[str, str] | None = None,
+        events: int = 1,
+        wait: Duration | None = None,
+    ) -> PushResult:
+        """Push, for callers that cannot keep a refused entry: it is counted as dropped, and has no id.
+
+        An entry that cannot be written through stays in memory.
+        """
+        data, meta = self._encode(payload, key, attrs, events)
+        return self._push_in_turn(pushing.offer, data, meta, wait)
+
+    def push_many(
+        self,
+        payloads: Iterable[T],
+        *,
+        attrs: Mapping[str, str] | None = None,
+        events: int = 1,
+        wait: Duration | None = None,
+    ) -> PushManyResult:
+        """Add entries in order, each with these `attrs` and `events`. One bad payload refuses them all."""
+        return self._engine.run(self._push_many(payloads, attrs, events, wait))
+
+    def pop(self, order: Order = "memory_first") -> T | None:
+        """Remove and return one payload, or None. A kill may repeat the last `sync_interval` of pops."""
+        fast_path = self._fast_path
+        lock, index = fast_path.lock, -1
+        try:
+            if (lock.acquire(False) or fast_path.wait_for_lock()) and (
+                fast_path.fronts_until is _NEVER or self._monotonic() < fast_path.fronts_until
+            ):
+                for chunk in fast_path.fronts.get(order, ()):
+                    if chunk.cursor < len(chunk.payloads):
+                        index = chunk.cursor
+                        chunk.cursor = index + 1
+                        break
+        finally:
+            try:  # noqa: SIM105 - as in push
+                lock.release()
+            except RuntimeError:
+                pass
+        if index < 0:
+            values = self.pop_many(1, order)
+            return values[0] if values else None
+        meta = chunk.metas[index]
+        if meta is None and self._raw:
+            return chunk.payloads[index]  # type: ignore[return-value]
+        try:
+            value: T = decode(chunk.payloads[index], meta, self._codec)
+        except Exception as error:
+            self._bury_popped(chunk, index, error)
+            values = self.pop_many(1, order)
+            return values[0] if values else None
+        return value
+
+    def pop_many(self, count: int, order: Order = "memory_first") -> list[T]:
+        """Remove and return up to `count` payloads."""
+        request, single = request_of(count, None, order), count == 1
+        while chunks := self._engine.run(
+            self._pop(lease_state := LeaseState(), request, waiting=True), open_fast_path=single
+        ):
+            if values := self._decode_popped(chunks, lease_state, waiting=True, single=single):
+                return values
+        return []
+
+    def lease(
+        self,
+        batch_entries: int = 500,
+        batch_bytes: Size | None = 1 << 20,
+        wait: Duration | None = 0,
+        expires_after: Duration | None = 60,
+        order: Order = "oldest_first",
+        *,
+        same_attrs: bool = False,
+        ids: Part = None,
+        owner: str | None = None,
+    ) -> Lease[T]:
+        """Take entries that stay in the buffer, and on disk, until they are acked.
+
+        It waits up to `wait` (None: until the buffer closes) for a first entry, which is taken whatever its
+        size. `same_attrs` ends the batch where the attrs change. With `ids`, it takes just those entries that
+        are queued or delayed. What is not settled within `expires_after` goes back by itself.
+        """
+        request = request_of(batch_entries, batch_bytes, order, wait, same_attrs=same_attrs)
+        while True:
+            lease_state = LeaseState(owner)
+            chunks = self._engine.run(self._lease(lease_state, request, expires_after, ids))
+            lease: Lease[T] = self._wrap(Lease, lease_state, chunks)
+            if lease.payloads or not chunks or ids is not None:
+                return lease
+
+    def entries(self, state: EntryState | None = None) -> Iterator[Entry[T]]:
+        """Iterate over the pending entries, oldest first, or over those in one state, without taking them."""
+        checked("state", state, optional(one_of(EntryState)))
+        return iter(self.dead_letters) if state == "dead" else self._pending_entries(state)
+
+    def _pending_entries(self, wanted: EntryState | None) -> Iterator[Entry[T]]:
+        engine, state = self._engine, self._engine.state
+        position, (end, _pin) = browsing.START, engine.run(browsing.begin(state))
+        while position < end:
+            page = browsing.page(state, state.live, position, end, leased_only=wanted == "leased")
+            pending, position = engine.run(page)
+            yield from self._entries_of(pending, wanted)
+
+    def get(self, id: str) -> Entry[T] | None:
+        """The pending entry with this id."""
+        return next(self._entries_of(self._engine.run(browsing.get(self._engine.state, id)), None), None)
+
+    def discard(self, id: str) -> bool:
+        """Drop a queued or delayed entry, for the reason `discarded`. False if it is leased or gone."""
+        return self._engine.run(taking.discard(self._engine.state, id))
+
+    @property
+    def dead_letters(self) -> DeadLetters[T]:
+        return DeadLetters(self._engine, self._codec, self)
+
+    def sync(self) -> None:
+        """Make everything so far durable, leaving it in memory; or raise StoreError and drop nothing."""
+        self._engine.run(closing.sync(self._engine.state))
+
+    def flush(self) -> Losses:
+        """Move the memory tier to disk. On return, every entry is durable or among the returned losses."""
+        engine = self._engine
+        if engine.is_interrupting():
+            engine.sync_soon()
+            return NO_LOSSES
+        return engine.run(closing.flush(engine.state))
+
+    def close(self) -> Losses:
+        """Persist all that is queued or leased, and return what was lost. Closing twice is harmless."""
+        engine = self._engine
+        if engine.is_interrupting():
+            engine.close_soon()
+            return NO_LOSSES
+        return engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

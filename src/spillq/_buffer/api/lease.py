@@ -1,0 +1,158 @@
+"""A batch of entries that stays in the buffer until it is acknowledged."""
+
+from collections.abc import Iterator
+from itertools import chain
+from types import TracebackType
+from typing import Generic, Self, TypeVar
+
+from spillq._buffer.api.arguments import (
+    Part,
+    ids_of,
+    lifetime,
+    packed_note,
+    reason_of,
+    status_of,
+)
+from spillq._buffer.operations import settling
+from spillq._buffer.runtime.engine import Engine
+from spillq._buffer.state.jobs import Steps
+from spillq._buffer.state.leases import LeaseState
+from spillq._format.chunk import Chunk
+from spillq._format.entries import entries_of
+from spillq._format.payload import attrs_of
+from spillq._platform.threads import cached_property
+from spillq._records import Entry
+from spillq._settings import Duration, checked
+from spillq._units import parse_duration
+
+T = TypeVar("T")
+
+
+class LeaseBase(Generic[T]):
+    """A lease's contents, and its operations as steps for a thread or an event loop to run."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        lease_state: LeaseState,
+        chunks: list[Chunk],
+        values: list[list[T]],
+        keep_open: object,
+    ) -> None:
+        self._engine = engine
+        self._state = engine.state
+        self._lease_state = lease_state
+        self._chunks = chunks
+        self._values = values
+        self._keep_open = keep_open  # the buffer, which closes itself once nothing refers to it
+        self.payloads: list[T] = list(chain.from_iterable(values)) if len(values) != 1 else values[0][:]
+
+    @cached_property
+    def entries(self) -> list[Entry[T]]:
+        epoch = self._state.follow_wall_clock()
+        return [
+            entry
+            for chunk, values in zip(self._chunks, self._values, strict=True)
+            for entry in entries_of(chunk, values, epoch, "leased", self._lease_state.owner)
+        ]
+
+    @property
+    def attrs(self) -> dict[str, str]:
+        """The attrs of the first entry, which with `same_attrs` are those of all."""
+        return dict(attrs_of(self._chunks[0].metas[0])) if self._chunks else {}
+
+    @property
+    def size(self) -> int:
+        """Payload bytes, as stored."""
+        return sum(chunk.size for chunk in self._chunks)
+
+    @property
+    def events(self) -> int:
+        return sum(chunk.events for chunk in self._chunks)
+
+    @property
+    def unsettled(self) -> int:
+        """How many entries this lease still holds."""
+        return self._lease_state.unsettled.entries
+
+    def __len__(self) -> int:
+        return sum(map(len, self._chunks))
+
+    def __iter__(self) -> Iterator[Entry[T]]:
+        return iter(self.entries)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} entries, {self.unsettled} unsettled>"
+
+    def _own_lease_state(self) -> LeaseState:
+        # In a forked child the entries are the parent's, and settling them does nothing.
+        return self._lease_state if self._state is self._engine.state else LeaseState()
+
+    def _ack(self, entries: Part) -> Steps[int]:
+        return settling.ack(self._engine.state, self._own_lease_state(), ids_of(entries))
+
+    def _fail(self, reason: object, retry_after: Duration | None, entries: Part) -> Steps[int]:
+        delay = checked("retry_after", retry_after or 0, parse_duration)
+        return settling.fail(
+            self._engine.state, self._own_lease_state(), ids_of(entries), reason_of(reason), delay
+        )
+
+    def _dead_letter(
+        self, reason: object, status: int | str | None, problem: object, entries: Part
+    ) -> Steps[int]:
+        verdict = reason_of(reason), status_of(status), packed_note("problem", problem)
+        return settling.dead_letter(self._engine.state, self._own_lease_state(), ids_of(entries), *verdict)
+
+    def _save_progress(self, entry: Entry[T] | str, value: object) -> Steps[bool]:
+        entry_id = entry if isinstance(entry, str) else entry.id
+        return settling.save_progress(
+            self._engine.state, self._own_lease_state(), entry_id, packed_note("progress", value)
+        )
+
+    def release(self, *, entries: Part = None) -> int:
+        """Put entries back in their old place, with no attempt charged. This never waits."""
+        return self._engine.call(settling.release, self._own_lease_state(), ids_of(entries))
+
+    def extend(self, expires_after: Duration | None) -> bool:
+        """Restart the lease's time. False if it holds nothing any more. This never waits."""
+        return self._engine.call(
+            settling.extend, self._own_lease_state(), lifetime("expires_after", expires_after)
+        )
+
+
+class Lease(LeaseBase[T]):
+    """Entries that are yours until you settle them or the lease expires. Falsy when it has none.
+
+    Each way of settling takes `entries=` (entries or ids) for a part, and returns how many entries it
+    applied to: none that were settled before, or that have gone back to the buffer. Settling is durable
+    within `sync_interval`. Leaving a `with` block acks what is left, and an exception releases it.
+    """
+
+    def ack(self, *, entries: Part = None) -> int:
+        """Remove entries for good."""
+        return self._engine.run(self._ack(entries))
+
+    def fail(self, reason: object, retry_after: Duration | None = None, *, entries: Part = None) -> int:
+        """Put entries back with an attempt charged. After `max_attempts` they become dead letters."""
+        return self._engine.run(self._fail(reason, retry_after, entries))
+
+    def dead_letter(
+        self, reason: object, *, status: int | str | None = None, problem: object = None, entries: Part = None
+    ) -> int:
+        """Give up on entries. `problem` is any msgpack value, such as the server's answer."""
+        return self._engine.run(self._dead_letter(reason, status, problem, entries))
+
+    def save_progress(self, entry: Entry[T] | str, value: object) -> bool:
+        """Leave a msgpack value for the entry's next attempt. Durable on return, or raises StoreError."""
+        return self._engine.run(self._save_progress(entry, value))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.ack()
+        else:
+            self.release()

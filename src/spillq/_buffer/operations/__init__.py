@@ -1,0 +1,1 @@
+"""Limits and order, as steps that run under the lock and never block."""

@@ -1,0 +1,85 @@
+"""The operations that look at entries without taking them, a bounded page at a time."""
+
+import heapq
+from typing import NamedTuple
+
+from spillq._buffer.operations.taking import look_up, pin
+from spillq._buffer.state.jobs import Steps, Task
+from spillq._buffer.state.leases import LeaseState
+from spillq._buffer.state.log import Log
+from spillq._buffer.state.state import Pin, State
+from spillq._format.blocks import unsettled_parts
+from spillq._format.chunk import Chunk, Position, Run, position_of
+
+START: Position = (Run(-1, ""), 0)
+
+
+class PendingChunk(NamedTuple):
+    chunk: Chunk
+    lease: LeaseState | None
+
+
+def begin(state: State) -> Steps[tuple[Position, Pin]]:
+    """The position after the last pending entry. Positions hold for as long as the pin."""
+    pinned = yield from pin(state)
+    return (state.run, state.live.next_seq), pinned
+
+
+def page(
+    state: State, log: Log, start: Position, end: Position, *, leased_only: bool = False
+) -> Steps[tuple[list[PendingChunk], Position]]:
+    """The next entries in [start, end), in order, and the position to go on from."""
+    state.ensure_open()
+    read: list[Chunk] = []
+    segment = None if leased_only else log.disk.after(*start)
+    if segment and (segment.run, segment.first) > start:
+        end, segment = min(end, (segment.run, segment.first)), None
+    elif segment:
+        end = min(end, (segment.run, segment.end))
+        if segment.unloaded or log.disk.cached(segment):
+            job = yield from state.jobs.wait_for(Task.READ, log, segment, start[1], end[1])
+            if job.error:
+                raise job.error
+            read, read_to = job.result
+            end = min(end, (segment.run, read_to))
+    seen = [] if log.dead else [PendingChunk(chunk, lease) for lease, chunk in state.leases.chunks()]
+    if not leased_only and start < (log.run, log.next_seq) and end[0] is log.run:
+        cost = 0
+        for chunk in log.memory.from_seq(start[1] if start[0] is log.run else 0):
+            if chunk.start >= end[1] or (cost > state.budget.read_cost and not read):
+                end = min(end, chunk.position)
+                break
+            cost += chunk.cost
+            seen.append(PendingChunk(chunk, None))
+    if segment and not segment.gone:
+        seen += [PendingChunk(chunk, None) for chunk in log.disk.cached(segment)]
+        for chunk in read:
+            on_disk = heapq.merge(
+                *(part.within(chunk.start, chunk.end) for part in (segment.unread, segment.delayed))
+            )
+            seen += [
+                PendingChunk(part, None)
+                for low, high in on_disk
+                for part in unsettled_parts(chunk, segment.marks, low, high)
+            ]
+    pending = []
+    for chunk, lease in seen:
+        low, high = max(start, chunk.position), min(end, (chunk.run, chunk.end))
+        if low < high:
+            part = chunk.slice(low[1], high[1])
+            if not lease and (alive := part.end_for_time(state.cutoff)) > part.start:
+                part = part.slice(alive, part.end)
+            if part:
+                pending.append(PendingChunk(part, lease))
+    return sorted(pending, key=lambda it: position_of(it.chunk)), end
+
+
+def get(state: State, entry_id: str) -> Steps[list[PendingChunk]]:
+    state.ensure_open()
+    positions, _pin = yield from look_up(state, [entry_id])
+    if not positions:
+        return []
+    run, seq = position = positions[0]
+    if isinstance(found := state.live.find(run, seq), Chunk):
+        return [PendingChunk(found.slice(seq, seq + 1), None)]
+    return (yield from page(state, state.live, position, (run, seq + 1), leased_only=found is None))[0]

@@ -1,0 +1,1 @@
+"""The lock, and the threads, wake-ups and callbacks around it."""

@@ -1,0 +1,364 @@
+"""The lock, and the running of operations, the worker and callbacks around it."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic, TypeVar, TypeVarTuple
+
+from msgspec import Struct
+
+from spillq._buffer.operations import closing
+from spillq._buffer.runtime.callbacks import Callbacks, logger
+from spillq._buffer.runtime.fast_path import FastPath
+from spillq._buffer.state.jobs import Steps, Task, WriteReason
+from spillq._buffer.state.repair import repair
+from spillq._buffer.state.state import State
+from spillq._buffer.state.stats import Report
+from spillq._buffer.worker.loop import Worker
+from spillq._clock import Clock, Signal
+from spillq._errors import SpillqError
+from spillq._platform import lifecycle, sigterm
+from spillq._platform.threads import Overdue, RLock, Thread, real_lock, within
+from spillq._records import Drop, Losses
+from spillq._settings import BufferSettings
+from spillq._storage.cipher import Cipher
+from spillq._storage.protocol import Store
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+Wake = Callable[[], object]
+
+_WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at whether the store hangs
+_ENDED = object()
+
+
+class Done(Struct, Generic[T]):
+    value: T
+
+
+class Interrupted(SpillqError):
+    """A signal handler or finalizer called the buffer while its thread was inside the buffer."""
+
+
+class Engine:
+    def __init__(
+        self,
+        settings: BufferSettings,
+        store: Store | None,
+        cipher: Cipher | None,
+        clock: Clock,
+        on_drop: Callable[[Drop], object] | None,
+        last_report: Report | None,
+    ) -> None:
+        self.settings = settings
+        self.store = store
+        self.clock = clock
+        self.fast_path = FastPath()
+        self._cipher = cipher
+        self._on_drop = on_drop
+        self._begin_run()
+        if last_report:
+            self.state.budget.inherit(last_report.stats.disk_limit_bytes, last_report.disk_ceiling)
+        if self._worker:
+            self._recover(self._worker)
+            self._callbacks.run()  # before the worker can, so that it is said by the time the buffer is open
+            self._start_worker()
+        lifecycle.register(self)
+        sigterm.register(self)
+
+    def _recover(self, worker: Worker) -> None:
+        """On a disk that hangs, the buffer opens all the same, and gets its backlog when the disk answers."""
+
+        def recover() -> None:
+            with self._stepping:
+                worker.recover()
+
+        if self.state.shared:  # it may be down, so it waits for demand
+            return
+        try:
+            with suppress(Overdue):
+                within(self.settings.store_timeout, recover)
+        except Exception:
+            worker.close()
+            raise
+        except BaseException:  # an interrupt, and the work may still be going on
+            self._start_worker()
+            self.close_soon()
+            raise
+
+    def _unregister(self) -> None:
+        lifecycle.unregister(self)
+        sigterm.unregister(self)
+
+    def _begin_run(self) -> None:
+        self.state = State(self.settings, self.clock, os.urandom(10).hex(), stored=self.store is not None)
+        self.state.wants_losses = self._on_drop is not None
+        if lifecycle.is_exiting():
+            self.state.begin_exit()
+        self.fast_path.reset(self.state)
+        self.postponed: deque[Callable[[State], object]] = deque()
+        self._torn = False  # a turn was cut short
+        self._waiters: dict[Wake, None] = {}
+        self._stepping = RLock()
+        self._wake_worker = Signal(real_lock())
+        self._callbacks = Callbacks(self.state, self.fast_path, self._on_drop, self._wake_worker)
+        self._closers = 0
+        self._thread: Thread | None = None
+        self._standby_thread: Thread | None = None
+        self._worker = None
+        if self.store:
+            self._worker = Worker(
+                self.state, self.store.connect(self.settings.name), self._cipher, self._turn
+            )
+
+    def after_fork(self) -> None:
+        """In the child: start empty. The thread and the run are begun by the first use."""
+        closed, budget = self.state.closing, self.state.budget
+        self._begin_run()
+        if budget.ceiling:
+            self.state.budget.inherit(budget.limit, budget.ceiling)
+        self.state.closing = self.state.closed = closed
+
+    def at_exit(self) -> None:
+        state = self.state
+        if (
+            self._thread
+            or state.live.memory.tail.payloads
+            or state.live.next_seq
+            or self.postponed
+            or state.late_pushes
+        ):
+            self.run(closing.prepare_for_exit(state))
+            self._callbacks.finish()
+        else:  # a forked child that has not used the buffer, though a later exit hook may
+            state.begin_exit()
+
+    def halt(self) -> None:
+        if self.state.exiting and not self.state.jobs.is_hanging():
+            self._stepping.acquire(timeout=lifecycle.CALLBACK_PATIENCE)
+            self._callbacks.finish()
+
+    def is_interrupting(self) -> bool:
+        return bool(self._stepping._is_owned() or self.fast_path.lock._is_owned())
+
+    def is_calling_back(self) -> bool:
+        return self._callbacks.are_running_here()
+
+    def sync_soon(self) -> None:
+        self.postpone(lambda state: state.stored and state.jobs.ask(Task.FLUSH, WriteReason.COPY))
+
+    def postpone(self, change: Callable[[State], object]) -> None:
+        """Make a change at the start of the next turn. This takes no lock."""
+        self.postponed.append(change)
+        self.fast_path.room = -1
+        self._wake_worker()
+
+    def postpone_push(self, steps: Steps[None]) -> None:
+        self.state.late_pushes.append(steps)
+        self.postpone(lambda state: None)  # shuts the window, and brings on a turn
+
+    def call(self, action: Callable[[State, *Ts], T], *arguments: *Ts) -> T:
+        """Run an operation that never waits: `action(state, *arguments)`."""
+        return self.run(self._at_once(action, arguments))
+
+    def _at_once(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> Steps[T]:
+        return action(self.state, *arguments)
+        yield  # makes this a generator, so that the action runs in its turn
+
+    def run(self, steps: Steps[T], *, open_fast_path: bool = False) -> T:
+        """Run an operation to its end on this thread. With `quick_next`, open the window after it."""
+        wake = Signal()
+        try:
+            while not isinstance(outcome := self.advance(steps, wake, open_fast_path=open_fast_path), Done):
+                wake.wait(outcome)
+        except BaseException:
+            self.abandon(steps, wake)
+            raise
+        value: T = outcome.value
+        return value
+
+    def advance(self, steps: Steps[T], wake: Wake, *, open_fast_path: bool = False) -> Done[T] | float:
+        """Give an operation one turn. Unless it is done, wait for `wake` or the returned real seconds.
+
+        `wake` may be called from any thread, with the lock held. A driver that gives up calls `abandon`.
+        """
+        state, fast_path = self.state, self.fast_path
+        if fast_path.lock._is_owned():
+            raise Interrupted("the buffer was called from a signal handler or finalizer that interrupted it")
+        try:
+            outcome = fast_path.locked(self._take_turn, steps, wake, open_fast_path)
+        finally:
+            if state.losses or state.warnings:
+                self._callbacks.run()
+        if isinstance(outcome, Done):
+            return outcome
+        if outcome is not None:
+            return self.clock.timeout(outcome, wake)
+        if self._worker and (self._worker.stopped or not self._thread or self._thread.is_current()):
+            self._step(self._worker)  # there is nobody else to do it
+        return _WORKER_CHECK
+
+    def _take_turn(self, steps: Steps[T], wake: Wake, open_fast_path: bool) -> Done[T] | float | None:
+        if self._waiters:
+            self._waiters.pop(wake, None)
+        self._begin_turn()
+        try:
+            until = next(steps)
+        except StopIteration as stop:
+            if open_fast_path and not self._waiters and not self.postponed:
+                self.fast_path.open(self.state)
+            return Done(stop.value)
+        except BaseException as error:
+            self._torn = not isinstance(error, SpillqError)
+            raise
+        finally:
+            self._end_turn(by_user=True)
+        self._waiters[wake] = None
+        return until
+
+    def abandon(self, steps: Steps[Any], wake: Wake) -> None:
+        """End an unfinished operation, which puts back whatever it had taken."""
+        if not self.fast_path.lock._is_owned():
+            self.fast_path.locked(self._take_last_turn, steps, wake)
+
+    def _take_last_turn(self, steps: Steps[Any], wake: Wake) -> None:
+        self._waiters.pop(wake, None)
+        self._begin_turn()
+        try:
+            steps.close()
+        finally:
+            self._end_turn(by_user=True)
+
+    def _begin_turn(self) -> None:
+        state = self.state
+        torn, self._torn = self._torn, True
+        if torn:
+            repair(state)
+        if self.fast_path.is_open:
+            self.fast_path.close(state)
+        state.tick(self.clock.monotonic())
+        while state.late_pushes and next(state.late_pushes[0], _ENDED) is _ENDED:
+            state.late_pushes.popleft()
+        while self.postponed:
+            self.postponed.popleft()(state)
+        self._torn = False
+
+    def _end_turn(self, *, by_user: bool) -> None:
+        state, worker = self.state, self._worker
+        if state.ledger.unwarned and state.now >= state.ledger.warn_at:
+            state.warnings.append(state.ledger.take_warning(state.now))
+        if by_user:
+            sigterm.watch()
+        if worker and by_user and not state.closed:
+            if worker.look_at == math.inf:
+                worker.look_at = state.now + state.write_delay
+                state.jobs.wants_worker = True
+                self._wake_standby()
+            if state.jobs.wants_worker or (not state.jobs.error and state.should_write_ahead()):
+                if not self._thread:
+                    self._start_worker()
+                self._wake_worker()
+        if state.changed:
+            for wake in self._waiters:
+                wake()
+            self._waiters.clear()
+            state.changed = False
+
+    def _turn(self) -> "_WorkerTurn":
+        return _WorkerTurn(self)
+
+    def _start_worker(self) -> None:
+        lifecycle.watch_for_exit()
+        self._thread = Thread.start(f"spillq-{self.settings.name}", self._work)
+        worker, state = self._worker, self.state
+        if self._thread and worker and (standby := worker.standby):
+            serve = partial(
+                standby.serve,
+                is_idle=lambda: worker.look_at == math.inf,
+                is_over=lambda: worker.stopped or self.state is not state,
+                wake_worker=self._wake_worker,
+            )
+            self._standby_thread = Thread.start(f"spillq-standby-{self.settings.name}", serve)
+
+    def _wake_standby(self) -> None:
+        if self._worker and self._worker.standby:
+            self._worker.standby.wake()
+
+    def _work(self) -> None:
+        worker, state = self._worker, self.state
+        assert worker
+        while not worker.stopped and self.state is state:
+            until = self._step(worker)
+            self._callbacks.run_in_background()
+            if state.abandoned:
+                state.abandoned = False
+                self.run(closing.close(state))
+            elif not state.jobs.wants_worker and not worker.stopped:
+                self._wake_worker.wait(self.clock.timeout(until, self._wake_worker))
+        self._wake_standby()
+        # A green thread lives on in a forked child, where the buffer is not its own.
+        if self.state is state and not self._closers:
+            self._unregister()
+
+    def _step(self, worker: Worker) -> float:
+        # Whoever has it may be stuck on the disk.
+        if self._stepping._is_owned() or not self._stepping.acquire(timeout=_WORKER_CHECK):
+            return self.clock.monotonic()
+        try:
+            return worker.step()
+        except Exception:
+            logger.exception("the worker met an unexpected error")
+            return self.clock.monotonic() + 1.0
+        finally:
+            self._stepping.release()
+
+    def close_soon(self) -> None:
+        """Have the worker close the buffer. This takes no lock, so finalizers and signal handlers may."""
+        self.state.abandoned = True
+        self._wake_worker()
+        if not self._thread:
+            self.postpone(lambda state: state.stored or next(closing.close(state), None))
+            self._unregister()
+
+    def close(self) -> Losses:
+        """Close, and let the threads end and the last callbacks run. Until then, a stop waits for those."""
+        self._closers += 1
+        try:
+            losses = self.run(closing.close(self.state))
+            for thread in (self._thread, self._standby_thread):
+                if thread and self._has_stopped():
+                    self._wake_standby()
+                    thread.join(self.settings.store_timeout)
+            self._callbacks.finish()
+        finally:
+            self._closers -= 1
+            if self.state.closed and (self._has_stopped() or not self._thread):
+                self._unregister()
+        return losses
+
+    def _has_stopped(self) -> bool:
+        return not self._worker or self._worker.stopped
+
+
+class _WorkerTurn:
+    __slots__ = ("_engine",)
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __enter__(self) -> None:
+        self._engine.fast_path.lock.acquire()
+        try:
+            self._engine._begin_turn()
+        except BaseException:
+            self._engine.fast_path.lock.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._engine._end_turn(by_user=False)
+        finally:
+            self._engine.fast_path.lock.release()

@@ -1,0 +1,237 @@
+"""The disk tier as this process knows it. Its size follows the number of segments, not of entries."""
+
+import heapq
+from bisect import bisect_right, insort
+from itertools import chain, count
+
+from spillq._format.blocks import Mark, Settled, unsettled_parts
+from spillq._format.chunk import Chunk, ChunkList, Position, Run
+from spillq._ranges import RangeMap
+from spillq._records import NOTHING, Totals
+from spillq._storage.protocol import Segment
+
+CACHE_BYTES = 8 << 20
+
+
+class SegmentState:
+    """A segment that this process holds.
+
+    Each of its `live` entries is in exactly one place: the memory tier, a lease, a move, the cache, or
+    only on disk. Those only on disk are summed in `unloaded`, and lie within `unread` or `delayed`.
+    """
+
+    def __init__(self, record: Segment, run: Run, oldest: float, newest: float) -> None:
+        self.key = record.key
+        self.run = run
+        self.key_id = record.key_id
+        self.first = record.summary.first
+        self.end = record.summary.end
+        self.keyed = record.summary.keyed
+        self.total = record.summary.totals
+        self.stored_bytes = record.stored_bytes
+        self.oldest, self.newest = oldest, newest  # monotonic
+        self.next_time = oldest  # about when its oldest unread entry was pushed
+        self.live = record.live
+        self.unloaded = NOTHING
+        self.marks: RangeMap[Mark] = RangeMap()
+        self.unread: RangeMap[bool] = RangeMap()
+        self.delayed: RangeMap[float] = RangeMap()
+        self.claimed = False  # taken from the store, not written here
+        self.compacted = NOTHING  # what was live when it was last rewritten
+        self.damaged = False
+        self.gone = False
+
+
+def _start_of(segment: SegmentState) -> Position:
+    return segment.run, segment.first
+
+
+def _end_of(segment: SegmentState) -> Position:
+    return segment.run, segment.end
+
+
+class DiskTier:
+    def __init__(self) -> None:
+        self.segments: list[SegmentState] = []
+        self.cache = ChunkList()  # read ahead, or back from a lease
+        self.unloaded = NOTHING
+        self.stored_bytes = 0
+        self.dirty: dict[SegmentState, None] = {}  # whose marks have changed
+        self.drained: dict[SegmentState, None] = {}
+        self.due: list[tuple[float, int, SegmentState, int, int]] = []  # a heap of the delayed ranges
+        self._tickets = count()
+
+    @property
+    def entries(self) -> int:
+        return self.unloaded.entries + self.cache.entries
+
+    def add(self, segment: SegmentState) -> None:
+        insort(self.segments, segment, key=_start_of)
+        self.stored_bytes += segment.stored_bytes
+
+    def adopt(self, segment: SegmentState, now: float) -> None:
+        self.add(segment)
+        segment.claimed = True
+        self._store(segment, segment.live)
+        self.offer_unsettled(segment, segment.first, segment.end, now)
+        if not segment.live:
+            self.drained[segment] = None
+
+    def resize(self, segment: SegmentState, stored_bytes: int) -> None:
+        self.stored_bytes += stored_bytes - segment.stored_bytes
+        segment.stored_bytes = stored_bytes
+
+    def forget(self, segment: SegmentState) -> tuple[Totals, list[Chunk]]:
+        """Let go of a segment. Return what was only on disk, and what was cached."""
+        cached = self.cached(segment)
+        for chunk in cached:
+            self.cache.remove(chunk)
+        stored = segment.unloaded
+        self._store(segment, NOTHING - stored)
+        self.resize(segment, 0)
+        self.segments.remove(segment)
+        self.dirty.pop(segment, None)
+        self.drained.pop(segment, None)
+        segment.gone = True
+        if segment.delayed:
+            self.due = [item for item in self.due if item[2] is not segment]
+            heapq.heapify(self.due)
+        return stored, cached
+
+    def cached(self, segment: SegmentState) -> list[Chunk]:
+        return self.cache.between(segment.run, segment.first, segment.end)
+
+    def is_all_queued(self, segment: SegmentState) -> bool:
+        """Whether none of a segment's entries is in the memory tier, leased or moving."""
+        return segment.live.entries == segment.unloaded.entries + sum(map(len, self.cached(segment)))
+
+    def after(self, run: Run, seq: int) -> SegmentState | None:
+        """The first segment that ends after a position."""
+        index = bisect_right(self.segments, (run, seq), key=_end_of)
+        return self.segments[index] if index < len(self.segments) else None
+
+    def find(self, run: Run, seq: int) -> SegmentState | None:
+        segment = self.segments[0] if self.segments else None
+        if segment and (segment.run is not run or segment.end <= seq):
+            segment = self.after(run, seq)
+        return segment if segment and segment.run == run and segment.first <= seq else None
+
+    def first_unread(self) -> SegmentState | None:
+        if self.unloaded.entries:
+            for segment in self.segments:
+                if segment.unread:
+                    return segment
+        return None
+
+    def front(self) -> Chunk | SegmentState | None:
+        """The oldest chunk on offer, or the segment that has to be read to get it."""
+        segment = self.first_unread()
+        if self.cache.chunks:
+            chunk = self.cache.chunks[0]
+            if not segment or (chunk.run, chunk.start) < (segment.run, segment.unread.first()[0]):
+                return chunk
+        return segment
+
+    def oldest_time(self) -> float | None:
+        """Runs may overlap in time, so the first is not always the oldest."""
+        on_disk = (segment.next_time for segment in self.segments if segment.unloaded.entries)
+        return min(chain(on_disk, (chunk.oldest for chunk in self.cache.chunks)), default=None)
+
+    def mark(
+        self, segment: SegmentState, start: int, end: int, mark: Mark, settled: Totals = NOTHING
+    ) -> None:
+        live = segment.live - settled  # first, so that no signal handler can run between the two changes
+        segment.marks.set(start, end, mark)
+        segment.live = live
+        self.dirty[segment] = None
+        if segment.live.entries <= 0:
+            self.drained[segment] = None
+
+    def unsettle(self, segment: SegmentState, chunk: Chunk) -> None:
+        self.mark(segment, chunk.start, chunk.end, chunk.retry, NOTHING - chunk.totals)
+        self.drained.pop(segment, None)
+
+    def leave_on_disk(self, segment: SegmentState, chunk: Chunk, now: float) -> None:
+        """Count a chunk as only on disk."""
+        segment.next_time = min(segment.next_time, chunk.oldest) if segment.unloaded else chunk.oldest
+        self._store(segment, chunk.totals)
+        self._offer(segment, chunk.start, chunk.end, chunk.retry.not_before, now)
+
+    def put_back(self, segment: SegmentState, chunk: Chunk, now: float) -> None:
+        if chunk.retry.not_before > now or self.cache.cost > CACHE_BYTES:
+            self.leave_on_disk(segment, chunk, now)
+        else:
+            self.cache.add(chunk)
+
+    def uncache(self, chunk: Chunk, now: float) -> None:
+        segment = self.find(chunk.run, chunk.start)
+        assert segment
+        self.cache.remove(chunk)
+        self.leave_on_disk(segment, chunk, now)
+
+    def load(
+        self, segment: SegmentState, start: int, end: int, chunks: list[Chunk], now: float
+    ) -> list[tuple[int, int]]:
+        """Cache what was read from [start, end). Return the unread ranges in it that were not there."""
+        while self.cache.cost > CACHE_BYTES:
+            self.uncache(self.cache.chunks[-1], now)
+        for chunk in chunks:
+            for low, high in segment.unread.within(chunk.start, chunk.end):
+                for part in unsettled_parts(chunk, segment.marks, low, high):
+                    self._store(segment, NOTHING - part.totals)
+                    self.cache.add(part)
+                    if not segment.delayed and not segment.unread.within(segment.first, low):
+                        segment.next_time = part.times[-1] + part.skew
+                segment.unread.clear(low, high)
+        absent = segment.unread.within(start, end)
+        for low, high in absent:
+            segment.marks.set(low, high, Settled.YES)
+            segment.unread.clear(low, high)
+        if not segment.unloaded:  # only gaps are left
+            segment.unread.clear(segment.first, segment.end)
+        return absent
+
+    def take_shortfall(self, segment: SegmentState) -> Totals:
+        """What a segment should have held and did not, once all of it has been read."""
+        missing = segment.unloaded
+        if not missing or segment.unread or segment.delayed:
+            return NOTHING
+        self._store(segment, NOTHING - missing)
+        self.mark(segment, 0, 0, Settled.YES, missing)
+        segment.damaged = True
+        return missing
+
+    def postpone(self, segment: SegmentState, until: float, now: float) -> None:
+        """Stop offering a segment for a while, so that one unreadable file does not hold up the rest."""
+        for start, end, _ in list(segment.unread):
+            segment.unread.clear(start, end)
+            self._offer(segment, start, end, until, now)
+
+    def end_delay(self, segment: SegmentState, start: int, end: int) -> None:
+        for low, high in segment.delayed.within(start, end):
+            segment.delayed.clear(low, high)
+            segment.unread.set(low, high, True)
+
+    def end_delays(self, now: float) -> None:
+        while self.due and self.due[0][0] <= now:
+            _, _, segment, start, end = heapq.heappop(self.due)
+            for low, high, due in segment.delayed.cover(start, end):
+                if due is not None and due <= now:
+                    self.end_delay(segment, low, high)
+
+    def offer_unsettled(self, segment: SegmentState, start: int, end: int, now: float) -> None:
+        """File the unsettled entries of a range as unread or delayed, as their marks say."""
+        for low, high, mark in segment.marks.cover(start, end):
+            if not isinstance(mark, Settled):
+                self._offer(segment, low, high, mark.not_before if mark else 0.0, now)
+
+    def _offer(self, segment: SegmentState, start: int, end: int, not_before: float, now: float) -> None:
+        if not_before > now:
+            segment.delayed.set(start, end, not_before)
+            heapq.heappush(self.due, (not_before, next(self._tickets), segment, start, end))
+        else:
+            segment.unread.set(start, end, True)
+
+    def _store(self, segment: SegmentState, change: Totals) -> None:
+        segment.unloaded += change
+        self.unloaded += change

@@ -1,0 +1,110 @@
+"""What operations ask of the worker, and what the worker tells them of the store."""
+
+import math
+import time
+from collections.abc import Generator
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+from spillq._errors import StoreError
+
+T = TypeVar("T")
+
+Steps = Generator[float | None, None, T]
+"""An operation. It runs under the lock and never blocks: it yields the monotonic time until which it would
+wait for a change, or None to wait for the worker. Threads and asyncio drive the same steps."""
+
+_SLOW_FAILURE = 0.05  # seconds; a store that takes longer to fail is not tried again at once
+_LONGEST_REST = 5.0
+_BURST = 0.25  # seconds for which a push that waited keeps the worker in a hurry
+
+
+class NoRoom(StoreError):
+    """The disk limit leaves no room, and nothing more may be evicted."""
+
+
+class TooLarge(NoRoom):
+    """Evicting everything would not make room either."""
+
+
+class WriteReason(Enum):
+    """Why entries are written, which decides what may be evicted for them."""
+
+    COPY = auto()  # against a kill; they stay in memory
+    RECOPY = auto()  # the same, after a copy was lost
+    SPILL = auto()  # memory is full
+    RESERVED = auto()  # the volume has no room but what was reserved for them
+    FLUSH = auto()  # the program wants them out of memory, or is ending
+
+
+class Task(Enum):
+    WRITE = auto()  # (purpose): the next batch of unwritten entries
+    RECOPY = auto()  # the entries in memory that have no copy
+    COMMIT = auto()  # everything, durably
+    SETTLE = auto()  # only what has left or moved, durably
+    FLUSH = auto()  # (purpose): as COMMIT, after looking for lost files
+    RESERVE = auto()  # (cost): room on disk, without dropping live entries
+    MEASURE = auto()
+    LOAD = auto()  # (log, held, seq): read entries into the cache
+    READ = auto()  # (log, held, seq, end): read entries for the caller
+    CLAIM = auto()  # (dead)
+    KEYS = auto()  # index the keys of claimed segments
+    ORIGINS = auto()  # index the ids of merged segments
+    CLOSE = auto()
+
+
+class Job:
+    __slots__ = ("done", "error", "result")
+
+    def __init__(self) -> None:
+        self.done = False
+        self.error: StoreError | None = None
+        self.result: Any = None
+
+
+class Jobs:
+    """Times here are real ones, whatever the buffer's clock: they are about the store's own speed."""
+
+    def __init__(self, store_timeout: float) -> None:
+        self.asked: dict[tuple[Any, ...], Job] = {}  # not yet begun, so equal requests share one
+        self.wants_worker = False  # the worker has something to look at
+        self.outrun_at = -math.inf  # when a push last had to wait for a write
+        self.error: StoreError | None = None  # the latest failure, until something works again
+        self.busy_since = math.inf
+        self._store_timeout = store_timeout
+        self._rest_until = self._rest_reads_until = 0.0
+
+    def ask(self, task: Task, *arguments: object) -> Job:
+        self.wants_worker = True
+        return self.asked.setdefault((task, *arguments), Job())
+
+    def wait_for(self, task: Task, *arguments: object, insist: bool = False) -> Steps[Job]:
+        """Have the worker do a task, and wait unless the store hangs or has just failed slowly."""
+        job = self.ask(task, *arguments)
+        while not job.done:
+            if self.is_hanging():
+                self.error = StoreError(f"the store has not answered for {self._store_timeout:g} s")
+            elif insist or not self._is_resting(task):
+                yield None
+                continue
+            job = Job()
+            job.done, job.error = True, self.error
+        return job
+
+    def is_hanging(self) -> bool:
+        return time.monotonic() - self.busy_since > self._store_timeout
+
+    def is_outrun(self) -> bool:
+        return time.monotonic() - self.outrun_at < _BURST
+
+    def _is_resting(self, task: Task) -> bool:
+        until = self._rest_reads_until if task in (Task.LOAD, Task.READ) else self._rest_until
+        return self.error is not None and time.monotonic() < until
+
+    def failed(self, error: StoreError, took: float, *, reading: bool) -> None:
+        """A disk that is slow to refuse writes must still drain, so reads rest only after their own kind."""
+        self.error = error
+        if took > _SLOW_FAILURE and not isinstance(error, NoRoom):
+            self._rest_until = time.monotonic() + min(10 * took, _LONGEST_REST)
+            if reading:
+                self._rest_reads_until = self._rest_until

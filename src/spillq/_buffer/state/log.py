@@ -1,0 +1,268 @@
+"""One log with two frontiers, which joins a memory tier to a disk tier.
+
+Every unsettled entry of this run below `written` has been stored, and every one from `resident` up is in
+memory or leased; resident <= written. Writing moves the first frontier and spilling the second, so the
+disk tier is always the older one. An entry between the two may lack its copy: that was evicted or lost, or
+the entry was too large to write.
+"""
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from itertools import chain
+
+from msgspec import Struct
+
+from spillq._buffer.state.disk_tier import DiskTier, SegmentState
+from spillq._buffer.state.memory_tier import MemoryTier
+from spillq._format.blocks import Mark, Settled
+from spillq._format.chunk import NO_RETRIES, Chunk, Run, position_of
+from spillq._ranges import RangeMap
+from spillq._records import NOTHING, DropReason, Totals
+from spillq._storage.protocol import Segment
+
+
+class Outcome(Enum):
+    """The ways out of the queue that are not drops."""
+
+    CONSUMED = auto()
+    DEAD = auto()
+    REQUEUED = auto()
+    HANDED_OVER = auto()
+    MERGED = auto()  # into another run, which is recovered in the same turn
+    MOVED_BACK = auto()  # a move was undone
+    TAKEN_BACK = auto()  # its push raised
+
+
+Departure = Outcome | DropReason
+
+
+class Move(Struct, eq=False):
+    """Entries that have left `source` for the other log, from entry `first`, and are still in `held`."""
+
+    source: "Log"
+    segment: SegmentState
+    part: Chunk
+    first: int
+
+
+class Log:
+    def __init__(self, run: Run, *, dead: bool) -> None:
+        self.run = run
+        self.dead = dead
+        self.memory = MemoryTier(run)
+        self.disk = DiskTier()
+        self.written = self.resident = 0
+        self.unwritten_cost = 0
+        self.unsynced_since = math.inf  # when the oldest entry was pushed that is written but not durable
+        self.may_lack_copies = False
+        self.journaled: RangeMap[int] = RangeMap()  # the journal's blocks, each to its first entry
+        self.growing: SegmentState | None = None
+        self._writing_from = self.writing_to = 0
+        self._marked_while_writing: list[tuple[int, int, Mark, Totals, int]] = []
+        self._lost: dict[Run, RangeMap[Departure]] = {}  # segments lost to anything but the disk limit
+
+    @property
+    def next_seq(self) -> int:
+        return self.memory.tail.end
+
+    @property
+    def entries(self) -> int:
+        return self.memory.entries + self.disk.entries
+
+    def is_written(self, chunk: Chunk) -> bool:
+        return chunk.start < self.written or chunk.run is not self.run
+
+    def copy_of(self, chunk: Chunk) -> SegmentState | None:
+        """The segment that has a chunk's entries."""
+        return self.disk.find(chunk.run, chunk.start) if self.is_written(chunk) else None
+
+    def front(self, *, memory_first: bool) -> Chunk | SegmentState | None:
+        """The next chunk to offer, or the segment that has to be read to get it."""
+        if memory_first:
+            return self.memory.first_ready() or self.disk.front()
+        return self.disk.front() or self.memory.first_ready()
+
+    def find(self, run: Run, seq: int) -> Chunk | SegmentState | None:
+        """The chunk that holds a queued entry, or the segment that may."""
+        if run is self.run and (chunk := self.memory.find(seq)):
+            return chunk
+        if chunk := self.disk.cache.find(run, seq):
+            return chunk
+        segment = self.disk.find(run, seq)
+        return segment if segment and (segment.unread.get(seq) or segment.delayed.get(seq)) else None
+
+    def is_unsettled(self, run: Run, seq: int) -> bool:
+        """Whether an entry that was not seen to leave is still queued or leased, and not lost unread."""
+        if run is self.run and seq >= self.resident:
+            return True
+        segment = self.disk.find(run, seq)
+        return segment is not None and segment.marks.get(seq) is not Settled.YES
+
+    def remove(self, part: Chunk) -> None:
+        """Take queued entries out of their tier."""
+        if part.run is self.run and self.memory.find(part.start):
+            self.memory.remove(part)
+        else:
+            self.disk.cache.remove(part)
+
+    def put_back(self, chunk: Chunk, now: float) -> Departure | None:
+        """Return leased entries to their place, or say how that place was lost."""
+        chunk = chunk.head(chunk.end)  # lets go of the payloads that were settled before these
+        if chunk.run is self.run and chunk.start >= self.resident:
+            self.memory.add(chunk, now)
+        elif segment := self.disk.find(chunk.run, chunk.start):
+            self.disk.put_back(segment, chunk, now)
+        else:
+            return self.how_lost(chunk)
+        return None
+
+    def settle(self, chunk: Chunk) -> None:
+        """Record that entries have left for good."""
+        if not self.is_written(chunk):
+            self.unwritten_cost -= chunk.cost
+        self._mark(chunk, Settled.YES, chunk.totals)
+
+    def save_retry_state(self, chunk: Chunk) -> None:
+        self._mark(chunk, chunk.retry, NOTHING)
+
+    def _mark(self, chunk: Chunk, mark: Mark, settled: Totals) -> None:
+        written = self.is_written(chunk)
+        if written and (segment := self.disk.find(chunk.run, chunk.start)):
+            self.disk.mark(segment, chunk.start, chunk.end, mark, settled)
+        elif chunk.run is self.run and self._writing_from <= chunk.start < self.writing_to:
+            cost = chunk.cost if settled and not written else 0
+            self._marked_while_writing.append((chunk.start, chunk.end, mark, settled, cost))
+
+    def spill_point(self, cost: int) -> int:
+        """The entry up to which a spill must go to free this much."""
+        end = self.resident
+        for chunk in self.memory.from_seq(0):
+            if cost <= 0:
+                break
+            end = chunk.end_for_cost(cost)
+            cost -= chunk.cost
+        return end
+
+    def spill(self, end: int, now: float) -> Chunk | None:
+        """Free the written entries before `end`. Stop at any that have no copy, and return those."""
+        end = min(end, self.written)
+        while (chunk := self.memory.oldest()) and chunk.start < end:
+            part = chunk if chunk.end <= end else chunk.head(end)
+            if not (segment := self.disk.find(part.run, part.start)):
+                self.resident = max(self.resident, part.start)
+                return part
+            self.memory.remove(part)
+            self.disk.leave_on_disk(segment, part, now)
+        self.resident = max(self.resident, end)
+        return None
+
+    def unwritten(self, leased: Iterable[Chunk]) -> Iterator[Chunk]:
+        """The entries that have no copy on disk, in order."""
+        return heapq.merge(
+            self.memory.from_seq(self.written), sorted(leased, key=position_of), key=position_of
+        )
+
+    def begin_write(self, leased: Iterable[Chunk], most_cost: int) -> list[Chunk]:
+        """Copy out the next entries to write. `end_write` must follow."""
+        planned: list[Chunk] = []
+        self._writing_from = self.writing_to = self.written
+        for chunk in self.unwritten(leased):
+            # An interrupt can leave a chunk both queued and leased; it is written once.
+            if (start := max(chunk.start, self.writing_to)) < chunk.end:
+                if planned and chunk.cost > most_cost and not self._would_cut_journal(chunk):
+                    break
+                most_cost -= chunk.cost
+                planned.append(chunk.slice(start, chunk.end))
+                self.writing_to = chunk.end
+        if not planned:
+            self.written, self.unwritten_cost = self.next_seq, 0
+        return planned
+
+    def _would_cut_journal(self, following: Chunk) -> bool:
+        """After a kill, a block of the journal is taken whole or not at all."""
+        first = self.journaled.get(following.start)
+        return first is not None and first < self.writing_to
+
+    def pass_over(self, chunk: Chunk) -> None:
+        """Leave the first unwritten chunk without a copy, so that those behind it can be written."""
+        self.written, self.growing, self.may_lack_copies = chunk.end, None, True
+        self.unwritten_cost -= chunk.cost
+
+    def without_copies(self, leased: Iterable[Chunk]) -> Iterator[Chunk]:
+        """The written entries in memory or leased that no segment has."""
+        chunks = chain(self.memory.from_seq(0), leased)
+        return (it for it in chunks if self.is_written(it) and not self.disk.find(it.run, it.start))
+
+    def begin_recopy(self, leased: Iterable[Chunk], most_cost: int, below: int) -> list[Chunk]:
+        """As `begin_write`, for the newest entries before `below` that are in memory and lack a copy."""
+        leased_here = (chunk for chunk in leased if chunk.run is self.run and chunk.start >= self.resident)
+        planned: list[Chunk] = []
+        following = None
+        for chunk in sorted(self.without_copies(leased_here), key=position_of, reverse=True):
+            if chunk.start < below:
+                segment = self.disk.after(self.run, chunk.start)
+                most_cost -= chunk.cost
+                if planned and (most_cost < 0 or segment is not following):  # segments never overlap
+                    break
+                following = segment
+                planned.append(chunk.slice(chunk.start, chunk.end))
+        planned.reverse()
+        if planned:
+            self._writing_from, self.writing_to = planned[0].start, planned[-1].end
+        return planned
+
+    def end_write(self, planned: list[Chunk], record: Segment | None) -> None:
+        """Record where the planned entries were stored, or with None that they were not."""
+        marked, self._marked_while_writing, self.writing_to = self._marked_while_writing, [], 0
+        if not record:
+            return
+        oldest, newest = planned[0].oldest, planned[-1].times[-1]
+        segment = self.growing
+        if segment and not segment.gone and segment.key == record.key:
+            segment.live += record.summary.totals - segment.total
+            segment.total, segment.keyed = record.summary.totals, record.summary.keyed
+            if segment.marks:
+                segment.marks.set(segment.end, planned[0].start, Settled.YES)  # lets marks merge across a gap
+            segment.end, segment.newest = record.summary.end, newest
+            self.disk.resize(segment, record.stored_bytes)
+            self.disk.drained.pop(segment, None)
+        else:
+            segment = self.growing = SegmentState(record, self.run, oldest, newest)
+            self.disk.add(segment)
+        if planned[0].start >= self.written:
+            self.written = planned[-1].end
+            self.unwritten_cost -= sum(chunk.cost for chunk in planned)
+        else:
+            self.growing = None  # it fills a gap
+        self.unsynced_since = min(self.unsynced_since, oldest)
+        for chunk in planned:
+            if chunk.retry is not NO_RETRIES:
+                self.disk.mark(segment, chunk.start, chunk.end, chunk.retry)
+        for start, end, mark, settled, cost in marked:
+            self.unwritten_cost += cost
+            self.disk.mark(segment, start, end, mark, settled)
+
+    def note_loss(self, segment: SegmentState, how: Departure) -> None:
+        """Remember how a segment was lost, for those of its entries that are in memory or leased."""
+        self.may_lack_copies |= segment.run is self.run and segment.end > self.resident
+        if how is not DropReason.DISK_FULL and segment.live.entries > segment.unloaded.entries:
+            self._lost.setdefault(segment.run, RangeMap()).set(segment.first, segment.end, how)
+
+    def rewind(self, leased: Iterable[Chunk]) -> None:
+        """Arrange for the entries in memory to be written again, if the newest copies are gone."""
+        own = [segment.end for segment in self.disk.segments[-1:] if segment.run is self.run]
+        self.written = min(self.written, max([self.resident, *own]))
+        self.unwritten_cost = sum(
+            chunk.cost for chunk in self.unwritten(c for c in leased if not self.is_written(c))
+        )
+        if self.run in self._lost:
+            self._lost[self.run].clear(self.written, self.next_seq)
+
+    def forget_run(self, run: Run) -> None:
+        self._lost.pop(run, None)
+
+    def how_lost(self, chunk: Chunk) -> Departure:
+        lost = self._lost.get(chunk.run)
+        return (lost and lost.get(chunk.start)) or DropReason.DISK_FULL

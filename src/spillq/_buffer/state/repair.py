@@ -1,0 +1,116 @@
+"""Making the state whole again after a signal handler has raised in the middle of a turn.
+
+Python cannot hold a handler off, so a move may stop anywhere. Entries join their new place before they leave
+the old one, or else have a stored copy; so the worst outcome is that an entry on its way out is repeated.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+
+from spillq._buffer.state.log import Log
+from spillq._buffer.state.state import State
+from spillq._format.chunk import Chunk, ChunkList, Run, weigh
+from spillq._ranges import RangeMap
+from spillq._records import NOTHING, DropReason, Totals
+
+Placed = defaultdict[Run, RangeMap[bool]]
+
+
+def repair(state: State) -> None:
+    """Give every entry one place, and work out every sum and timer again."""
+    leases, ledger = state.leases, state.ledger
+    placed: Placed = defaultdict(RangeMap)
+    for lease in list(leases.active):
+        _refile(lease.unsettled, placed)
+        if lease.unsettled.chunks:
+            leases.set_expiry(lease, lease.expires_at)
+        else:
+            del leases.active[lease]
+    leased = list(state.leased_chunks())
+    leases.entries, leases.cost = sum(map(len, leased)), sum(chunk.cost for chunk in leased)
+    leases.recheck_unwritten()
+    _repair_log(state, state.live, leased, placed)
+    _repair_log(state, state.dead, [], defaultdict(RangeMap))
+    ledger.dropped_entries = sum(totals.entries for totals in ledger.dropped.values())
+    left = ledger.consumed + ledger.handed_over + ledger.dropped_entries
+    surplus = state.pending + state.dead.entries + left - ledger.recovered - ledger.pushed
+    if surplus >= 0:  # a push that had yet to be counted, or an entry that is now in two places
+        ledger.pushed += surplus
+    else:
+        _count_missing(state, -surplus)
+    state.leaving = None
+    state.changed = state.jobs.wants_worker = True
+
+
+def _count_missing(state: State, entries: int) -> None:
+    """Finish counting the entries that were on their way out. Any others are lost, and never consumed."""
+    log, outcome, part = state.leaving or (state.live, DropReason.CORRUPT, None)
+    state.count_out(
+        log, part.totals if part and len(part) == entries else Totals(entries, entries, 0), outcome, ()
+    )
+
+
+def _reweigh(chunk: Chunk) -> None:
+    low, high = chunk.start - chunk.base, chunk.end - chunk.base
+    chunk.events, chunk.size, chunk.cost = weigh(chunk.payloads[low:high], chunk.metas[low:high])
+
+
+def _refile(listed: ChunkList, placed: Placed) -> None:
+    """Rebuild a list without the entries that already have a place."""
+    rebuilt = ChunkList()
+    for chunk in listed.chunks:
+        _reweigh(chunk)
+        for start, end, taken in placed[chunk.run].cover(chunk.start, chunk.end):
+            if not taken:
+                rebuilt.add(chunk if end - start == len(chunk) else chunk.slice(start, end))
+        placed[chunk.run].set(chunk.start, chunk.end, True)
+    listed.chunks, listed.entries, listed.size, listed.cost = (
+        rebuilt.chunks,
+        rebuilt.entries,
+        rebuilt.size,
+        rebuilt.cost,
+    )
+
+
+def _repair_log(state: State, log: Log, leased: list[Chunk], placed: Placed) -> None:
+    memory = log.memory
+    state.count_appended(log, state.now)  # quick pushes
+    _reweigh(memory.tail)
+    memory.close_tail()
+    for listed in (memory.ready, memory.delayed, log.disk.cache):
+        _refile(listed, placed)
+    memory.due[:] = [(chunk.retry.not_before, chunk.start, chunk.end) for chunk in memory.delayed.chunks]
+    heapq.heapify(memory.due)
+    log.unwritten_cost = sum(chunk.cost for chunk in log.unwritten(state.leased_unwritten(log)))
+    loaded = [*leased, *memory.ready.chunks, *memory.delayed.chunks, *log.disk.cache.chunks]
+    for move in [move for move in state.moves if move.source is log and not move.segment.gone]:
+        part = move.part
+        if placed[part.run].within(part.start, part.end):  # it was being undone
+            del state.moves[move]
+        else:
+            placed[part.run].set(part.start, part.end, True)
+            loaded.append(part)
+    _repair_disk_tier(log, loaded, placed, state.now)
+
+
+def _repair_disk_tier(log: Log, loaded: Iterable[Chunk], placed: Placed, now: float) -> None:
+    """Whatever a segment holds that is neither settled nor loaded is only on disk."""
+    disk = log.disk
+    for segment in disk.segments:
+        segment.unloaded, segment.unread, segment.delayed = segment.live, RangeMap(), RangeMap()
+    for chunk in loaded:
+        if home := disk.find(chunk.run, chunk.start):
+            home.unloaded -= chunk.totals
+    disk.due.clear()
+    for segment in disk.segments:
+        segment.unloaded = segment.unloaded or NOTHING
+        for low, high, taken in (
+            placed[segment.run].cover(segment.first, segment.end) if segment.unloaded else ()
+        ):
+            if not taken:
+                disk.offer_unsettled(segment, low, high, now)
+    disk.unloaded = sum((segment.unloaded for segment in disk.segments), NOTHING)
+    if oldest := log.memory.oldest():  # a spill that was cut short has not moved its frontier
+        spilled = [end for segment in disk.segments if segment.run is log.run for _, end, _ in segment.unread]
+        log.resident = max(log.resident, min(max(spilled, default=0), oldest.start))

@@ -1,0 +1,241 @@
+"""The worker's loop: callers' jobs, and its own chores. It plans under the lock, and does I/O outside it."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from spillq._buffer.state.budget import bytes_for
+from spillq._buffer.state.jobs import NoRoom, Task
+from spillq._buffer.state.state import State
+from spillq._buffer.state.stats import encode_report
+from spillq._buffer.worker.block_io import BlockIO
+from spillq._buffer.worker.commits import Commits
+from spillq._buffer.worker.merger import Merger
+from spillq._buffer.worker.segment_reader import SegmentReader, Turn
+from spillq._buffer.worker.space import Space
+from spillq._buffer.worker.standby import Standby
+from spillq._buffer.worker.store_updates import StoreUpdates
+from spillq._buffer.worker.writer import Writer
+from spillq._errors import StoreError
+from spillq._records import DropReason
+from spillq._storage.cipher import Cipher
+from spillq._storage.protocol import Journaling, Reserving, StoreSession
+
+_RETRY = 1.0  # seconds between a failing store's unasked tries
+
+
+class Worker:
+    def __init__(self, state: State, session: StoreSession, cipher: Cipher | None, turn: Turn) -> None:
+        self._state = state
+        self._turn = turn
+        self._io = BlockIO(session, cipher, state.jobs)
+        self._updates = StoreUpdates(state, self._io)
+        self._reader = SegmentReader(state, self._io, self._updates, turn)
+        self._space = Space(state, self._io, self._reader, self._updates, turn)
+        self._writer = Writer(state, self._io, self._space, self._updates, turn)
+        self._merger = Merger(state, self._io, self._reader, self._updates, turn)
+        self.standby = None
+        if state.settings.sync_interval and isinstance(session, Journaling):
+            self.standby = Standby(state, self._io, session, turn)
+        self._commits = Commits(
+            state, self._writer, self._space, self._reader, self._updates, self.standby, turn
+        )
+        self._tasks: dict[Task, Callable[..., Any]] = {
+            Task.WRITE: self._commits.write_batch,
+            Task.RECOPY: self._commits.replace_lost_copies,
+            Task.COMMIT: self._commits.commit,
+            Task.SETTLE: self._commits.sync_written,
+            Task.FLUSH: self._commits.flush,
+            Task.RESERVE: self._reserve,
+            Task.MEASURE: self._space.measure,
+            Task.LOAD: self._reader.load,
+            Task.READ: self._reader.read,
+            Task.CLAIM: self._reader.claim,
+            Task.KEYS: self._reader.index_keys,
+            Task.ORIGINS: self._reader.index_origins,
+            Task.CLOSE: self.close,
+        }
+        self.opened = self.stopped = self._has_seen_exit = False
+        self.look_at = math.inf  # when to look again at what users have done since the last look
+        self._poll_at = -math.inf
+        self._failed: Callable[..., Any] | None = None  # what `orders.error` came from
+        state.shared = session.shared
+        if not state.may_drop and isinstance(session, Reserving):
+            state.budget.reserved = 0
+
+    def open(self) -> None:
+        state = self._state
+        self._io.call(lambda session: session.open(state.run.id, self._io.key_id))
+        self.opened = True
+
+    def recover(self) -> None:
+        """Open, and adopt what earlier runs left."""
+        try:
+            self.open()
+            self._reader.claim(False)
+            self._space.measure()
+            self._merger.merge_some()  # here too, since a short job may end before the first upkeep does
+            self._reader.poll()
+            self._space.tend_reservation()
+        finally:
+            self._state.jobs.busy_since = math.inf
+
+    def step(self) -> float:
+        """Do what there is to do, and return when to step again."""
+        state, jobs = self._state, self._state.jobs
+        with self._turn():
+            jobs.wants_worker = False
+            asked = list(jobs.asked)
+        for order in asked:
+            with self._turn():
+                job = jobs.asked.pop(order)
+            result, error = self._attempt(self._tasks[order[0]], *order[1:])
+            with self._turn():
+                job.done, job.result, job.error = True, result, error
+                state.changed = True
+        if self.stopped:
+            return math.inf
+        return self._do_chores()
+
+    def _do_chores(self) -> float:
+        state = self._state
+        with self._turn():
+            now = state.now
+            looking = now >= self.look_at
+            if looking:
+                self.look_at = math.inf
+            may_write = now >= self._commits.retry_at
+            commit = may_write and now >= self._commit_at()
+            ahead = may_write and state.should_write_ahead()
+            marks = may_write and (looking or bool(self._updates.pending))
+            # Writing through would otherwise make and delete a file for each entry.
+            drained = len(state.live.disk.drained) > state.write_through or bool(state.dead.disk.drained)
+            tidy = marks or (may_write and (drained or state.shared))
+        if commit:
+            self._attempt(
+                self._commits.commit
+                if state.settings.sync_interval is not None
+                else self._commits.sync_written
+            )
+        if state.exiting and not self._has_seen_exit:  # a poll could find a loss that nobody lives to report
+            self._has_seen_exit, self._poll_at = True, now + self._io.session.poll_interval
+        if now >= self._poll_at:
+            self._poll_at = now + self._io.session.poll_interval
+            self._attempt(self._upkeep)
+        if ahead and (not commit or state.memory_cost > state.settings.max_memory_bytes):
+            self._attempt(self._commits.write_ahead)
+        if tidy:
+            self._attempt(self._commits.tidy, marks)
+        with self._turn():
+            write_at = state.now if state.should_write_ahead() else self._commit_at()
+            return min(max(write_at, self._commits.retry_at), self._poll_at, self.look_at, state.next_due())
+
+    def _commit_at(self) -> float:
+        """When the oldest entry that is not durable has to be made so."""
+        state = self._state
+        oldest = min(state.live.unsynced_since, state.dead.unsynced_since, state.moved_since)
+        for log in (state.dead,) if state.settings.sync_interval is None else (state.dead, state.live):
+            if log.unwritten_cost and (chunk := next(log.unwritten(state.leased_unwritten(log)), None)):
+                oldest = min(oldest, chunk.oldest)
+        return oldest + state.write_delay
+
+    def _attempt(self, action: Callable[..., Any], *arguments: object) -> tuple[Any, StoreError | None]:
+        state, jobs = self._state, self._state.jobs
+        if self.stopped:
+            return None, StoreError("the buffer is closed")
+        jobs.busy_since = time.monotonic()
+        try:
+            if not self.opened and action != self.close:
+                self.open()
+                self._space.measure()
+            result = action(*arguments)
+            if self._failed and action in (self._failed, self._commits.flush) and not state.shared:
+                self._failed = jobs.error = None
+            return result, None
+        except Exception as cause:
+            error = cause if isinstance(cause, StoreError) else StoreError(f"unexpected {cause!r}")
+            if action == self._reserve and isinstance(error, NoRoom):  # a limit, and not a fault
+                return None, error
+            with self._turn():
+                if state.shared:
+                    state.budget.reserved = None  # pushes go on in memory while a server is down
+                reading = state.shared or action in (self._reader.load, self._reader.read)
+                jobs.failed(error, time.monotonic() - jobs.busy_since, reading=reading)
+                self._failed, self._commits.retry_at = action, state.now + _RETRY
+                state.report_changed = True
+                state.warn_of_store(f"the store is failing, and will be tried again: {error}")
+            return None, error
+        finally:
+            jobs.busy_since = math.inf
+
+    def _reserve(self, cost: int) -> None:
+        """Reserve room for a push, or raise NoRoom."""
+        state, space = self._state, self._space
+        if space.reserve(cost):
+            return
+        # Entries take less room than they had reserved.
+        self._commits.write_all()
+        if space.reserve(cost):
+            return
+        if not state.shared and state.consumed_at is None and self._reader.poll():
+            self._hand_over(out_of_room=True)
+        space.make_room(bytes_for(cost) - (state.budget.reserved or 0), (state.dead,))
+        if not space.reserve(cost):
+            raise NoRoom(f"the disk limit of {state.budget.limit} bytes leaves no room")
+
+    def _hand_over(self, *, out_of_room: bool) -> None:
+        with self._turn():
+            with_own = out_of_room or self._updates.should_hand_over_own()
+        # First, so that nothing is left to fail halfway.
+        (self._commits.commit if with_own else self._commits.sync_written)()
+        with self._turn():
+            self._updates.collect_for_consumer(with_own=with_own)
+        self._updates.apply()
+
+    def _upkeep(self) -> None:
+        state = self._state
+        wanted = self._reader.poll()
+        if wanted:
+            self._hand_over(out_of_room=False)
+        elif state.claimable and state.consumed_at is not None and not state.shared:
+            self._reader.claim(False)
+        if state.settings.max_age is not None:
+            self._reader.expire()
+            cutoff_ms = int((state.cutoff + state.follow_wall_clock()) * 1000)
+            for log in (state.live, state.dead) if state.shared else ():
+                while self._space.trim(log, cutoff_ms, DropReason.EXPIRED):
+                    pass
+        self._commits.replace_lost_copies()
+        if state.live.disk.dirty or state.dead.disk.dirty or state.moves:
+            self.look_at = min(self.look_at, state.now + state.write_delay)
+        self._commits.delete_drained()
+        self._merger.merge_some()
+        self._space.tend_reservation()
+        with self._turn():
+            state.budget.lower_ceiling()
+            state.forget_ended_runs()
+        if (
+            not (state.live.unwritten_cost or state.dead.unwritten_cost or state.live.disk.unloaded)
+            or state.shared
+        ):
+            state.jobs.error = None
+        self._publish()
+
+    def _publish(self) -> None:
+        state = self._state
+        if state.report_changed:
+            with self._turn():
+                state.report_changed = False
+                report = encode_report(state)
+            with suppress(StoreError):  # it is only news
+                self._io.call(lambda session: session.publish(report))
+
+    def close(self) -> None:
+        try:
+            if self.opened and self._state.closing:
+                self._publish()
+        finally:
+            self.stopped = True
+            self._io.call(lambda session: session.close())

@@ -1,0 +1,225 @@
+"""The worker's care of disk room: measuring, reserving and freeing it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from spillq._buffer.state.budget import PAGE, bytes_for
+from spillq._buffer.state.disk_tier import SegmentState
+from spillq._buffer.state.jobs import NoRoom, TooLarge
+from spillq._buffer.state.log import Log
+from spillq._buffer.state.state import State
+from spillq._buffer.worker.block_io import BlockIO
+from spillq._buffer.worker.segment_reader import SegmentReader, Turn
+from spillq._buffer.worker.store_updates import StoreUpdates
+from spillq._errors import StoreError
+from spillq._format.blocks import unsettled_parts
+from spillq._format.chunk import cost_of
+from spillq._records import DropReason
+from spillq._storage.frame import Effort
+from spillq._storage.protocol import Block, Reserving, Usage
+
+_FOREVER_MS = 1 << 62
+_LEAST_AHEAD, _MOST_AHEAD = 256 << 10, 16 << 20  # bytes reserved for pushes that have yet to come
+_SECONDS_AHEAD = 3
+
+
+class Space:
+    def __init__(
+        self, state: State, io: BlockIO, reader: SegmentReader, updates: StoreUpdates, turn: Turn
+    ) -> None:
+        self._state = state
+        self._io = io
+        self._reader = reader
+        self._updates = updates
+        self._turn = turn
+        self._reserving = io.session if isinstance(io.session, Reserving) else None
+        self._announced = 0  # the reservation as the store has it, which shrinks later than the budget's
+        self._unmeasured = 0  # bytes written since the disk was last measured
+
+    def measure(self) -> None:
+        usage = self._io.call(lambda session: session.usage())
+        self._apply(usage)
+
+    def _apply(self, usage: Usage) -> None:
+        budget, self._unmeasured = self._state.budget, 0
+        with self._turn():
+            budget.update(usage)
+            if budget.reserved and budget.reserved > budget.free:  # where its blocks could not be allocated
+                budget.reserved = max(int(budget.free), self._owed())
+
+    def _announce(self, size: int) -> None:
+        """Set the reservation, and measure what every process has at this moment."""
+        if not (reserving := self._reserving):
+            self.measure()
+            return
+        usage = self._io.call(lambda _: reserving.reserve(size))
+        self._announced = size
+        self._apply(usage)
+
+    def reserve(self, cost: int = 0) -> bool:
+        """Keep room for the unwritten entries, `cost` more, and if it can be had, the next seconds' pushes.
+
+        A process announces first and looks afterwards, so that no two can count on the same room.
+        """
+        state, budget = self._state, self._state.budget
+        needed = bytes_for(state.live.unwritten_cost + cost)
+        if needed > budget.available:
+            self._announce(self._announced)
+        if not self._reserving or needed > budget.available:
+            return needed <= budget.available
+        self._announce(wanted := needed + max(self._ahead(needed), min(needed, self._spare(needed))))
+        with self._turn():
+            granted = int(min(wanted, budget.available, budget.free))
+            budget.reserved = max(granted if granted >= needed else 0, self._owed())
+            state.changed = True
+        if budget.reserved != wanted:
+            self._announce(budget.reserved)
+        return granted >= needed
+
+    def _owed(self) -> int:
+        """Under the lock, the part of the reservation that accepted entries count on."""
+        unwritten, reserved = self._state.live.unwritten_cost, self._state.budget.reserved
+        owed = bytes_for(unwritten) if unwritten else 0
+        return owed if reserved is None else min(owed, reserved)
+
+    def _spare(self, needed: int) -> int:
+        """What may be reserved beyond the need, leaving most of the room to other processes."""
+        budget = self._state.budget
+        return min(max(int(min(budget.available, budget.free)) - needed, 0) // 4, _MOST_AHEAD)
+
+    def _ahead(self, needed: int) -> int:
+        expected = int(self._state.ledger.push_rate(self._state.now) * _SECONDS_AHEAD)
+        return min(max(expected, _LEAST_AHEAD), self._spare(needed))
+
+    def tend_reservation(self) -> None:
+        """Keep ahead of the pushes, so that they need not wait, and give back what is not needed."""
+        state, budget = self._state, self._state.budget
+        if state.may_drop or not self._reserving:
+            return
+        with self._turn():
+            needed = bytes_for(state.live.unwritten_cost)
+            ahead, reserved = self._ahead(needed), budget.reserved or 0
+            if reserved > 2 * needed + 4 * ahead:
+                budget.reserved = reserved = needed + ahead
+        with suppress(StoreError):  # a push that needs the room asks again
+            if ahead > PAGE and reserved < needed + ahead // 2 and not state.closing:
+                self.reserve()
+            elif self._announced - reserved > budget.kept_back // 4:
+                self._announce(reserved)
+
+    def give_up_reservation(self) -> None:
+        self._announce(0)
+
+    def count_written(self, size: int) -> None:
+        """Under the lock, turn reserved room into used room."""
+        budget = self._state.budget
+        budget.used += size
+        if budget.reserved:
+            budget.reserved = max(budget.reserved - size, self._owed())
+
+    def make_room(self, size: int, victims: Sequence[Log] = (), *, urgent: bool = False) -> None:
+        """Free disk space until `size` unreserved bytes fit, or raise NoRoom.
+
+        It may evict from `victims`; where others have taken the room, only if the need is `urgent`.
+        """
+        budget = self._state.budget
+        # Far from the limit, the last poll's figure will do; measuring gives up the GIL many times.
+        self._unmeasured += size
+        if not self._state.shared and 0 < self._unmeasured <= min(budget.unreserved // 64, budget.kept_back):
+            return
+        if size <= budget.unreserved:
+            self.measure()
+        if size > budget.unreserved:
+            self._announce(self._announced)  # nothing is evicted on a figure that may be stale
+        while size > budget.unreserved:
+            hopeless = size > budget.unreserved + budget.used
+            spared = hopeless or (budget.is_squeezed and not urgent)
+            if not self._free_something(() if spared else victims):
+                raise (TooLarge if hopeless else NoRoom)(
+                    f"the disk limit of {budget.limit} bytes leaves no room"
+                )
+            self.measure()
+
+    def _free_something(self, victims: Sequence[Log]) -> bool:
+        """Cheapest loss first."""
+        state = self._state
+        with self._turn():
+            self._updates.collect_drained(state.live)
+            self._updates.collect_drained(state.dead)
+        if self._delete_pending():
+            return True
+        freed = (
+            (state.dead in victims and self._evict_oldest(state.dead))
+            or self._compact()
+            or (state.live in victims and self._evict_oldest(state.live))
+        )
+        self._delete_pending()
+        return freed
+
+    def _delete_pending(self) -> bool:
+        """Return whether there was anything to delete. If that fails, evicting more would free nothing."""
+        updates = self._updates
+        any_gone = any(update.segment.gone for update in updates.pending.values())
+        try:
+            updates.apply()
+        except StoreError:
+            if any(update.segment.gone for update in updates.pending.values()):
+                raise
+        return any_gone
+
+    def _evict_oldest(self, log: Log) -> bool:
+        """Evict the lane's oldest segment of this kind, whichever process holds it."""
+        own = log.disk.segments[0] if log.disk.segments else None
+        before_ms = int((own.newest + self._state.follow_wall_clock()) * 1000) if own else _FOREVER_MS
+        if own and self._state.shared and not own.claimed:
+            before_ms += 2  # stored times are rounded up, and what was handed over is older
+        if self.trim(log, before_ms, DropReason.DISK_FULL):
+            return True
+        if own:
+            self._reader.evict(log, own, DropReason.DISK_FULL)
+        return own is not None
+
+    def trim(self, log: Log, before_ms: int, reason: DropReason) -> bool:
+        state = self._state
+        lost = self._io.call(lambda session: session.trim(dead=log.dead, before_ms=before_ms))
+        if lost:
+            with self._turn():
+                state.ledger.recovered += lost.entries
+                state.count_out(log, lost, reason, ())
+        return lost is not None
+
+    def _compact(self) -> bool:
+        """Rewrite one segment that is mostly settled, as reading memory first leaves them."""
+        state, log = self._state, self._state.live
+        with self._turn():
+            segment = next(filter(_is_sparse, log.disk.segments), None)
+            if not segment:
+                return False
+            segment.compacted = segment.live
+            marks = segment.marks.copy()
+            self._updates.collect_marks(log)
+            if log.growing is segment:
+                log.growing = None
+        with suppress(StoreError):  # eviction is the way out that needs no space
+            self._updates.apply()  # first, or after a kill the removed entries would count as lost
+            blocks: list[Block] = []
+            budget, epoch = state.budget, state.follow_wall_clock()
+            for chunks in self._io.read_all(segment, budget.read_cost, epoch, with_payloads=True):
+                kept = [
+                    part for chunk in chunks for part in unsettled_parts(chunk, marks, chunk.start, chunk.end)
+                ]
+                blocks += self._io.encode(
+                    segment.key, segment.key_id, kept, epoch, budget.block_cost, Effort.NORMAL
+                )
+            if blocks and not segment.damaged:  # what could not be read is set aside, never left out
+                stored_bytes = self._io.call(lambda session: session.rewrite(segment.key, blocks))
+                with self._turn():
+                    log.disk.resize(segment, stored_bytes)
+                    state.ledger.disk_written_bytes += stored_bytes
+        return True
+
+
+def _is_sparse(segment: SegmentState) -> bool:
+    return segment.stored_bytes > 8 * PAGE and 2 * cost_of(segment.live) < cost_of(
+        segment.compacted or segment.total
+    )

@@ -1,0 +1,185 @@
+"""The worker's writing: batches of blocks, and what each may cost in room."""
+
+import math
+from contextlib import suppress
+
+from spillq._buffer.state import moves
+from spillq._buffer.state.budget import PAGE, cost_for
+from spillq._buffer.state.jobs import NoRoom, WriteReason
+from spillq._buffer.state.log import Log
+from spillq._buffer.state.state import State
+from spillq._buffer.worker.block_io import BlockIO
+from spillq._buffer.worker.segment_reader import Turn
+from spillq._buffer.worker.space import Space
+from spillq._buffer.worker.store_updates import StoreUpdates
+from spillq._errors import StoreError
+from spillq._format.chunk import Chunk, cost_of
+from spillq._storage.frame import Effort
+from spillq._storage.protocol import Block, OverLimit, Segment, SegmentKey
+
+_FILE_OVERHEAD = 6 * PAGE
+_NO_LIMIT = 1 << 60
+_FAR_BEHIND = 12 << 20  # bytes of memory that wait to be written
+_MOST_SEGMENT_ENTRIES = 100_000  # these bound the work of reading, and the loss from evicting, one segment
+_MOST_SEGMENT_WRITES = 2_000
+
+
+class Writer:
+    def __init__(self, state: State, io: BlockIO, space: Space, updates: StoreUpdates, turn: Turn) -> None:
+        self._state = state
+        self._io = io
+        self._space = space
+        self._updates = updates
+        self._turn = turn
+        self._writes = {False: 0, True: 0}  # to each log's growing segment
+
+    def write_to(self, log: Log, end: int, reason: WriteReason) -> None:
+        while log.written < end:
+            self.write_batch(log, reason)
+
+    def write_batch(self, log: Log, reason: WriteReason) -> None:
+        state = self._state
+        with self._turn():
+            planned = log.begin_write(state.leased_unwritten(log), state.budget.batch_cost)
+            behind = state.jobs.is_outrun() or log.unwritten_cost > _FAR_BEHIND
+        if planned:
+            self._write(log, planned, reason, behind=behind)
+            self._space.tend_reservation()
+
+    def write_into_reservation(self) -> None:
+        """Write all that was promised room at once, since that uses the reservation up."""
+        state, log = self._state, self._state.live
+        with self._turn():
+            planned = log.begin_write(state.leased_unwritten(log), _NO_LIMIT)
+            reserved, state.budget.reserved = state.budget.reserved, 0
+        try:
+            if planned:
+                self._write(log, planned, WriteReason.RESERVED, behind=False)
+        except StoreError:
+            with self._turn():
+                state.budget.reserved = reserved
+            raise
+        self._space.give_up_reservation()
+
+    def recopy(self, *, last_chance: bool) -> None:
+        """Write the entries in memory that have no copy, newest first, as far as that evicts nothing.
+
+        Until their last chance they leave the room that an eviction frees, or they would only be evicted
+        again, and cut the newer entries into tiny segments.
+        """
+        state, log, budget = self._state, self._state.live, self._state.budget
+        below = log.written
+        while True:
+            with self._turn():
+                spare = budget.unreserved - (0 if last_chance else 2 * budget.segment_bytes)
+                room = cost_for(spare) - log.unwritten_cost
+                if room <= 0:
+                    return
+                planned = log.begin_recopy(state.leased_chunks(), min(room, budget.batch_cost), below)
+                if not planned:
+                    return
+                below, cost = planned[0].start, sum(chunk.cost for chunk in planned)
+                if cost > room and not last_chance:
+                    log.end_write(planned, None)
+                    continue
+                log.growing = None
+            try:
+                self._write(log, planned, WriteReason.RECOPY, behind=False)
+            except StoreError:
+                if cost <= budget.batch_cost:  # a large entry costs only itself
+                    raise
+            self.sync()
+            self._space.measure()
+
+    def _write(self, log: Log, planned: list[Chunk], reason: WriteReason, *, behind: bool) -> None:
+        state = self._state
+        record = None
+        try:
+            key = SegmentKey(state.run.id, log.dead, planned[0].start)
+            roomy = 2 * state.budget.used < state.budget.limit
+            effort = Effort.QUICK if behind and roomy else Effort.NORMAL
+            epoch, block_cost = state.follow_wall_clock(), state.budget.block_cost
+            blocks = self._io.encode(key, self._io.key_id, planned, epoch, block_cost, effort, hurry=behind)
+            size = sum(len(block.data) + PAGE for block in blocks)
+            while record is None:
+                with suppress(OverLimit):  # another host took the room first
+                    record = self._append(
+                        log, blocks, size, self._find_room(log, planned, size + _FILE_OVERHEAD, reason)
+                    )
+        finally:
+            with self._turn():
+                self._finish(log, planned, record)
+
+    def _find_room(self, log: Log, planned: list[Chunk], size: int, reason: WriteReason) -> int | None:
+        """Return the limit that the store is to check, or None for the whole reservation. Or raise NoRoom."""
+        state, budget, space = self._state, self._state.budget, self._space
+        moving = log.dead or bool(state.requeued_to)
+        if reason is WriteReason.RESERVED:
+            return None
+        if reason is WriteReason.RECOPY:
+            space.make_room(size)
+            return budget.limit
+        if not (state.may_drop or moving):
+            if (size := size - (budget.reserved or 0)) <= 0:
+                return _NO_LIMIT
+            size -= budget.kept_back  # marks may have taken what these entries were promised
+        elif log.dead or (reason is WriteReason.FLUSH and budget.is_squeezed):
+            size -= budget.kept_back // 2  # a few entries are not worth a segment
+        try:
+            space.make_room(size, self._victims(log, planned, reason), urgent=reason is not WriteReason.COPY)
+        except NoRoom:
+            if not moving:
+                raise
+            # The entries take room twice until a whole segment of them has moved.
+            space.make_room(size - budget.kept_back // 2 - budget.segment_bytes)
+            return budget.limit + budget.segment_bytes
+        return budget.limit
+
+    def _victims(self, log: Log, planned: list[Chunk], reason: WriteReason) -> tuple[Log, ...]:
+        """What may be evicted for a write."""
+        state = self._state
+        if reason is WriteReason.COPY and state.requeued_to:
+            return ()
+        if log.dead and moves.can_all_be_undone(state, planned):
+            return ()
+        return (state.dead, state.live) if state.may_drop and not log.dead else (state.dead,)
+
+    def _append(self, log: Log, blocks: list[Block], size: int, limit: int | None) -> Segment:
+        state, segment = self._state, log.growing
+        grows = (
+            segment is not None
+            and not segment.gone
+            and segment.end <= log.written
+            and segment.stored_bytes + size <= state.budget.segment_bytes
+            and segment.total.entries < _MOST_SEGMENT_ENTRIES
+            and cost_of(segment.total) < 8 * state.budget.segment_bytes
+            and self._writes[log.dead] < _MOST_SEGMENT_WRITES
+        )
+        onto = segment.key if segment and grows else None
+        record = self._io.call(lambda it: it.append(blocks, dead=log.dead, onto=onto, limit=limit))
+        if record.key == onto:
+            self._writes[log.dead] += 1
+        else:
+            self._writes[log.dead] = 0
+            self._updates.pending.pop(record.key, None)  # it has replaced a lost segment of that name
+        return record
+
+    def _finish(self, log: Log, planned: list[Chunk], record: Segment | None) -> None:
+        state = self._state
+        before = log.disk.stored_bytes
+        log.end_write(planned, record)
+        if record:
+            growth = max(log.disk.stored_bytes - before, 0)
+            self._space.count_written(growth)
+            state.ledger.count_written(sum(chunk.cost for chunk in planned), growth)
+            state.jobs.error = None
+            state.changed = state.report_changed = True
+            if log.dead:
+                state.spill(log, log.written)
+            state.rebalance()
+
+    def sync(self) -> None:
+        state = self._state
+        self._io.call(lambda session: session.sync())
+        with self._turn():
+            state.live.unsynced_since = state.dead.unsynced_since = math.inf

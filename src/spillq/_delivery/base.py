@@ -1,0 +1,308 @@
+"""All of a forwarder but its way of waiting: the loop, draining and closing, written once."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, suppress
+from random import Random
+from typing import Any, Generic, Self, TypeVar
+
+from spillq._buffer.api.arguments import lifetime, wait_of
+from spillq._buffer.api.base import BufferBase
+from spillq._buffer.operations import pushing
+from spillq._buffer.runtime.waiting import Waker, drive
+from spillq._buffer.state.jobs import Steps
+from spillq._buffer.state.state import State
+from spillq._config import ConfigSource, arguments_from, resolve
+from spillq._delivery.batch import BatchBase
+from spillq._delivery.classify import Classifier, verdict_on
+from spillq._delivery.dispatcher import Dispatcher, Flight, Wait
+from spillq._delivery.futures import Receipt
+from spillq._delivery.outcomes import SENDING
+from spillq._delivery.scrubbing import scrub
+from spillq._delivery.status import ForwarderStatus, Notifications, logger
+from spillq._errors import BufferClosed, ConfigError
+from spillq._format.chunk import Chunk
+from spillq._format.entries import entries_of, readable_payloads_of
+from spillq._forwarder_settings import ForwarderSettings
+from spillq._records import DeadLetter
+from spillq._settings import Duration
+
+T = TypeVar("T")
+
+_LOOK = 0.05  # real seconds between a waiting caller's looks at what others may have done to the buffer
+_AFTER_A_BUG = 1.0
+
+
+def _tell_next(notifications: Notifications) -> object:
+    try:
+        callback = notifications.popleft()
+    except IndexError:  # another thread was quicker
+        return None
+    return callback()
+
+
+class ForwarderBase(ABC, Generic[T]):
+    _batch_type: type[BatchBase[Any]]
+
+    def __init__(
+        self,
+        buffer: BufferBase[T],
+        send: Callable[[Any], object],
+        classify: Classifier | None,
+        on_dead_letter: Callable[[DeadLetter[T]], object] | None,
+        random: Callable[[], float] | None,
+        options: Mapping[str, object],
+    ) -> None:
+        self.settings = resolve(ForwarderSettings, options)
+        if not isinstance(buffer, BufferBase):
+            raise ConfigError(f"buffer cannot be a {type(buffer).__name__}: give a RetryBuffer")
+        hooks = {"send": send, "classify": classify, "on_dead_letter": on_dead_letter, "random": random}
+        for name, hook in hooks.items():
+            if not callable(hook) and (hook is not None or name == "send"):
+                raise ConfigError(f"{name} cannot be a {type(hook).__name__}: it must be callable")
+        if buffer.closed:
+            raise BufferClosed("the buffer is closed")
+        self._buffer = buffer
+        self._engine = buffer._engine
+        self._send = send
+        self._classify = classify
+        self._on_dead_letter = on_dead_letter
+        self._random = random
+        self._callback_failed = False
+
+    @classmethod
+    def from_config(cls, source: ConfigSource, buffer: Any, send: Any, **overrides: Any) -> Self:
+        """Start the forwarder that the `[forwarder]` table of a TOML file, or a mapping, describes."""
+        return cls(buffer, send, **arguments_from(source, "forwarder", overrides))
+
+    @abstractmethod
+    def _new_waker(self) -> Waker: ...
+
+    @abstractmethod
+    async def _call(self, function: Callable[[Any], object], argument: object) -> object:
+        """Call the user's code, and return what it returned or raised."""
+
+    def _begin(self, turns: AbstractAsyncContextManager[None]) -> None:
+        self._turns = turns  # one slot at a time takes a batch, or waits for one
+        self._waker = self._new_waker()
+        on_dead = self._report_dead if self._on_dead_letter else None
+        self._dispatcher = Dispatcher(self.settings, self._random or Random().random, self._waker, on_dead)
+        self._watchers: dict[Waker, None] = {}
+        self._slots: dict[int, None] = dict.fromkeys(range(self.settings.concurrency))  # live senders
+        self._busy: dict[object, None] = {}  # whoever is between taking news and having told it
+        self._deadline = math.inf  # in real time
+
+    @property
+    def closed(self) -> bool:
+        return self._dispatcher.stopped or self._dispatcher.finishing or self._buffer.closed
+
+    def status(self) -> ForwarderStatus:
+        return self._engine.call(self._dispatcher.status)
+
+    def wake(self) -> None:
+        """End a back-off, as when the network is back. It shortens no pause and no Retry-After."""
+        self._change(self._dispatcher.policy.backoff.wake)
+
+    def pause(self) -> None:
+        """Begin no send until `resume()`. Sends under way go on."""
+        self._change(lambda: setattr(self._dispatcher.policy.backoff, "user_paused", True))
+
+    def resume(self) -> None:
+        """End a pause, whether `pause()` or refused credentials began it, and any back-off."""
+        self._change(self._dispatcher.policy.backoff.resume)
+
+    def __repr__(self) -> str:
+        backoff = self._dispatcher.policy.backoff
+        doing = (
+            "closed"
+            if self.closed
+            else "paused"
+            if backoff.paused
+            else f"{backoff.failures} failures in a row"
+        )
+        return f"<{type(self).__name__} of {self._buffer.settings.name!r}: {doing}>"
+
+    def _change(self, change: Callable[[], object]) -> None:
+        def apply(state: State) -> None:
+            change()
+            self._dispatcher.tracker.publish(state)
+
+        self._soon(apply)
+
+    def _soon(self, change: Callable[[State], object]) -> None:
+        """Make a change that is safe to ask for from a signal handler."""
+        if self._engine.is_interrupting():
+            self._engine.postpone(change)
+        else:
+            self._engine.call(change)
+        self._waker()
+
+    async def _serve(self, slot: int) -> None:
+        """The life of one thread or task."""
+        SENDING.set(True)
+        dispatcher = self._dispatcher
+        try:
+            while not dispatcher.stopped:
+                try:
+                    await self._deliver_next()
+                except Exception:
+                    with suppress(Exception):
+                        logger.exception("the forwarder met an unexpected error")
+                    if self.closed:
+                        break
+                    await self._new_waker().wait(_AFTER_A_BUG)
+        finally:
+            if dispatcher is self._dispatcher:  # or this is the parent's greenlet, in a forked child
+                await self._end_serving(slot)
+
+    async def _end_serving(self, slot: int) -> None:
+        self._engine.call(self._dispatcher.stop)
+        try:
+            await self._tell()
+        finally:
+            self._slots.pop(slot, None)
+            self._wake_watchers()
+
+    async def _deliver_next(self) -> None:
+        engine, dispatcher, waker = self._engine, self._dispatcher, self._waker
+        async with self._turns:
+            if dispatcher is not self._dispatcher:
+                return
+            if dispatcher.finishing and time.monotonic() >= self._deadline:
+                engine.call(dispatcher.stop)
+            step = await drive(engine, dispatcher.take(engine.state), waker)
+            if isinstance(step, Wait):
+                await self._tell()
+                await waker.wait(min(engine.clock.timeout(step.until, waker), step.look))
+        if isinstance(step, Flight):
+            self._busy[step] = None
+            try:
+                await self._deliver(step)
+                await self._tell()
+            finally:
+                self._busy.pop(step, None)
+                if step in dispatcher.flights:
+                    engine.call(dispatcher.land, step)
+                self._wake_watchers()
+
+    async def _deliver(self, flight: Flight) -> None:
+        engine, dispatcher = self._engine, self._dispatcher
+        batch = self._batch_type(self._buffer, dispatcher, flight)
+        if batch.payloads:  # unless the codec rejected them all
+            outcome = await self._call(self._send, batch)
+            verdict = verdict_on(outcome, self._classify, engine.clock.time(), batch)
+            steps = dispatcher.settle(engine.state, flight, verdict, None if verdict else outcome)
+            await drive(engine, steps, self._new_waker())
+
+    async def _tell(self) -> None:
+        """Run the callbacks that are due, outside the lock."""
+        notifications, token = self._dispatcher.notifications, object()
+        if not self._dispatcher.has_notifications:
+            return
+        self._busy[token] = None
+        try:
+            while notifications:
+                error = await self._call(_tell_next, notifications)
+                if isinstance(error, BaseException) and not self._callback_failed:
+                    self._callback_failed = True
+                    with suppress(Exception):
+                        text = f"{type(error).__name__}: {scrub(error)}"
+                        logger.error("a callback raised %s; this is not logged again", text)
+        finally:
+            self._dispatcher.futures.complete()
+            self._busy.pop(token, None)
+
+    def _report_dead(self, chunk: Chunk) -> object:
+        assert self._on_dead_letter
+        values = readable_payloads_of(chunk, self._buffer._codec)
+        letter: Any = next(entries_of(chunk, values, self._engine.state.epoch, "dead"))
+        return self._on_dead_letter(letter)
+
+    def _wake_watchers(self) -> None:
+        for waker in list(self._watchers):
+            waker()
+
+    async def _watch(self, is_over: Callable[[], bool], deadline: float) -> None:
+        """Deadlines are in real time, whatever the buffer's clock: they are promises to the caller."""
+        waker = self._new_waker()
+        self._watchers[waker] = None
+        try:
+            while not is_over() and (left := deadline - time.monotonic()) > 0:
+                await waker.wait(min(left, _LOOK))
+        finally:
+            self._watchers.pop(waker, None)
+
+    def _is_idle(self) -> bool:
+        return not (self._busy or self._dispatcher.has_notifications or self._dispatcher.flights)
+
+    async def _drain(self, timeout: Duration | None) -> bool:
+        engine, dispatcher = self._engine, self._dispatcher
+        deadline = time.monotonic() + lifetime("timeout", timeout)
+        drained = False
+
+        def hurry(state: State, change: int) -> None:
+            dispatcher.hurry += change
+            if change > 0 and state.shared and not dispatcher.stopped and time.monotonic() < deadline:
+                state.claimable = True  # others may have stored entries since the last look
+
+        def is_over() -> bool:
+            nonlocal drained
+            drained = engine.call(dispatcher.is_drained)
+            return (drained and self._is_idle()) or dispatcher.stopped or self._buffer.closed
+
+        engine.call(hurry, 1)
+        try:
+            self._waker()
+            await self._watch(is_over, deadline)
+        finally:
+            engine.call(hurry, -1)
+        return drained
+
+    async def _deliver_until(self, deadline: float) -> None:
+        """Like closing, but stay alive: later exit hooks may still push."""
+        engine, dispatcher = self._engine, self._dispatcher
+
+        def is_over() -> bool:
+            return not self._slots or (engine.call(dispatcher.can_do_no_more) and self._is_idle())
+
+        await self._watch(is_over, deadline)
+
+    def _begin_closing(self, timeout: Duration | None) -> None:
+        seconds = self.settings.close_timeout if timeout is None else lifetime("timeout", timeout)
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        self._soon(self._dispatcher.finish)
+
+    async def _wait_for_senders(self) -> None:
+        await self._watch(lambda: not self._slots, self._deadline)
+
+    async def _finish_closing(self) -> bool:
+        try:
+            await self._wait_for_senders()
+        finally:
+            self._engine.call(self._dispatcher.stop)
+            self._dispatcher.futures.complete()
+        return self._engine.call(self._dispatcher.is_drained)
+
+    async def _submit(
+        self, payload: T, key: str | None, attrs: Mapping[str, str] | None, events: int, wait: Duration | None
+    ) -> Future[Receipt]:
+        data, meta = self._buffer._encode(payload, key, attrs, events)
+        future: Future[Receipt] = Future()
+        future.set_running_or_notify_cancel()  # so that it cannot be cancelled: the entry would still be sent
+        engine, dispatcher = self._engine, self._dispatcher
+        seconds = wait_of(wait)
+
+        def steps(state: State) -> Steps[None]:
+            if self.closed:
+                raise BufferClosed("the forwarder is closed")
+            dispatcher.attach(state)
+            yield from dispatcher.futures.watching(state, pushing.push(state, data, meta, seconds), future)
+            if dispatcher.stopped:  # while the push waited
+                dispatcher.stop(state)
+
+        await drive(engine, steps(engine.state), self._new_waker())
+        dispatcher.futures.complete()  # those of entries that this push dropped, even while a send hangs
+        return future
