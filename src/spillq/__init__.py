@@ -2,9 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from spillq._buffer.api.buffer import RetryBuffer
-from spillq._buffer.api.dead_letters import DeadLetters
-from spillq._buffer.api.lease import Lease
+from spillq._buffer import DeadLetters, Lease, RetryBuffer
 from spillq._clock import Clock
 from spillq._delivery.batch import Batch
 from spillq._delivery.forwarder import Forwarder

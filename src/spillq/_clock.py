@@ -1,6 +1,6 @@
 """Time, passed in so that tests can replace it."""
 
-import threading
+import math
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -33,21 +33,15 @@ class SystemClock:
         return min(max(until - self.monotonic(), 0.0), _LONGEST_WAIT)
 
 
-class Signal:
-    """Wakes one waiting thread. Unlike `threading.Event`, it is safe to set from a signal handler."""
+class Throttle:
+    """Lets each kind of message through once in an interval; by default, only once."""
 
-    __slots__ = ("_lock",)
+    def __init__(self, interval: float = math.inf) -> None:
+        self._interval = interval
+        self._next_at: dict[object, float] = {}
 
-    def __init__(self, lock: "threading.Lock | None" = None) -> None:
-        """Under gevent, only the waiting greenlet waits, unless a real `lock` is given."""
-        self._lock = lock or threading.Lock()
-        self._lock.acquire()
-
-    def __call__(self) -> None:
-        try:  # noqa: SIM105 - contextlib.suppress costs more than the release
-            self._lock.release()
-        except RuntimeError:
-            pass  # already set
-
-    def wait(self, seconds: float) -> None:
-        self._lock.acquire(timeout=seconds)
+    def allows(self, kind: object = None, *, now: float = 0.0) -> bool:
+        if now < self._next_at.get(kind, -math.inf):
+            return False
+        self._next_at[kind] = now + self._interval
+        return True

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from spillq._buffer.api.base import BufferBase
-from spillq._buffer.state.stats import stats_of
+from spillq._buffer import RetryBuffer, overview_of
 from spillq._errors import ConfigError
 from spillq._inspect import summarize_lane
 from spillq._inspect.status import DeliveryStatus, LaneStatus, RunStatus
@@ -59,7 +58,7 @@ class Sources:
         self.by_lane: dict[str, Any] = {}
         for label, source in [*((None, source) for source in sources), *named.items()]:
             buffer = getattr(source, "buffer", source)
-            if not isinstance(buffer, BufferBase):
+            if not isinstance(buffer, RetryBuffer):
                 kind = type(source).__name__
                 raise ConfigError(f"a {kind} has no metrics: give a buffer, a forwarder or an exporter")
             label = label or buffer.settings.name
@@ -84,18 +83,17 @@ class Sources:
 def _samples(source: Any, whole_lane: bool) -> Iterator[Sample]:
     buffer = getattr(source, "buffer", source)
     forwarder = getattr(source, "forwarder", source)
-    engine = buffer._engine
     status = forwarder.status() if hasattr(forwarder, "status") else None
-    stats, undecided = engine.call(lambda state: (stats_of(state), state.ledger.undecided))
-    own = _Process(engine.state.run.id, stats, status)
+    overview = overview_of(buffer)
+    own = _Process(overview.run, overview.stats, status)
     lane, unreadable = None, False
-    if whole_lane and engine.store:
+    if whole_lane and overview.store:
         try:
-            lane = summarize_lane(engine.store, buffer.settings.name)
+            lane = summarize_lane(overview.store, buffer.settings.name)
         except Exception:  # a scrape matters most when the store is in trouble
             unreadable = True
     runs = lane.runs if lane else []
-    held = engine.call(lambda state: set(state.runs))
+    held = overview_of(buffer).held_runs
     living = [own, *_living([run for run in runs if run.id not in held])]
     alone = len(living) == 1 and all(run.owner and run.id in held for run in runs if run.disk_bytes)
     yield from _levels([process.stats for process in living], None if alone else lane)
@@ -106,7 +104,7 @@ def _samples(source: Any, whole_lane: bool) -> Iterator[Sample]:
     for process in (own, *reported):
         yield from _setbacks(process)
     # A healthy process publishes nothing, so only its own scrapes can show these.
-    yield "pushed_entries", _run_label(own), own.stats.pushed - undecided  # or it could fall
+    yield "pushed_entries", _run_label(own), own.stats.pushed - overview.undecided  # or it could fall
     yield "consumed_entries", _run_label(own), own.stats.consumed
     for by, count in getattr(source, "refused_events", {}).items():
         yield "refused_events", {**_run_label(own), "by": by}, count
@@ -119,27 +117,27 @@ def _living(runs: list[RunStatus]) -> list[_Process]:
     return [process for owner, process in newest.items() if owner]
 
 
-def _levels(books: list[Stats], lane: LaneStatus | None) -> Iterator[Sample]:
-    own = books[0]
-    memory = sum(stats.memory_entries for stats in books)
-    leased = sum(stats.leased_entries for stats in books)
+def _levels(counts: list[Stats], lane: LaneStatus | None) -> Iterator[Sample]:
+    own = counts[0]
+    memory = sum(stats.memory_entries for stats in counts)
+    leased = sum(stats.leased_entries for stats in counts)
     disk = own.disk_entries
     if lane:
         # Reports can be stale, and the files also hold copies of what is in memory: each bounds the other.
-        reported = sum(stats.disk_entries for stats in books) + lane.stranded_entries
+        reported = sum(stats.disk_entries for stats in counts) + lane.stranded_entries
         disk = max(disk, min(reported, lane.entries), lane.entries - memory - leased)
     yield "entries", {"tier": "memory"}, memory
     yield "entries", {"tier": "leased"}, leased
     yield "entries", {"tier": "disk"}, disk
-    yield "used_bytes", {"tier": "memory"}, sum(stats.memory_bytes for stats in books)
-    yield "limit_bytes", {"tier": "memory"}, sum(it.memory_bytes + it.memory_available_bytes for it in books)
+    yield "used_bytes", {"tier": "memory"}, sum(stats.memory_bytes for stats in counts)
+    yield "limit_bytes", {"tier": "memory"}, sum(it.memory_bytes + it.memory_available_bytes for it in counts)
     yield "limit_bytes", {"tier": "disk"}, own.disk_limit_bytes
     views: list[Stats | LaneStatus] = [own, lane] if lane else [own]
     yield "used_bytes", {"tier": "disk"}, max(view.disk_bytes for view in views)
     yield "oldest_age_seconds", {}, max(view.oldest_age or 0 for view in views)
     yield "dead_letters", {}, max(view.dead_entries for view in views)
     yield "dead_letter_bytes", {}, max(view.dead_bytes for view in views)
-    headrooms = [stats.headroom_seconds for stats in books if stats.headroom_seconds is not None]
+    headrooms = [stats.headroom_seconds for stats in counts if stats.headroom_seconds is not None]
     if headrooms:
         # Workers fill one disk together, so their rates add up.
         yield "headroom_seconds", {}, min(headrooms) and 1 / sum(1 / seconds for seconds in headrooms)

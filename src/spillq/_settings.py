@@ -238,3 +238,9 @@ def show_setting(name: str, value: object) -> str:
         text = format_duration(value)
         return text if parse_duration(text) == value else f"{value}s"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def write_delay_for(sync_interval: float | None) -> float:
+    """Seconds after a push at which its write begins, so that it is done when the interval is up."""
+    interval = sync_interval or 1.0
+    return interval - min(interval / 2, 0.25)

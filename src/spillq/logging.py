@@ -10,7 +10,7 @@ from datetime import date
 from itertools import islice
 from typing import Any
 
-from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer import RetryBuffer
 from spillq._delivery.forwarder import Forwarder
 from spillq._delivery.outcomes import SENDING
 from spillq._errors import BufferClosed, ConfigError, EntryTooLarge, SpillqError

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillq import ConfigError, RetryBuffer, _machine
+from spillq import ConfigError, RetryBuffer, machine
 from spillq._settings import parse_memory, redact, show_setting
 from spillq._units import GIB, MIB, parse_duration, parse_size
 
@@ -85,7 +85,7 @@ def test_a_share_is_of_the_machine_or_the_container_whichever_is_less(
     for name, text in (files | ({"proc/self/cgroup": groups} if groups else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(_machine, "_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=10_000))
     assert parse_memory("5%") == limit // 20
 

@@ -87,7 +87,7 @@ def test_a_waiting_lease_gets_what_is_handed_over_long_after(server, host):
     leases = []
     waiter = threading.Thread(target=lambda: leases.append(consumer.lease(wait=None)))
     waiter.start()
-    eventually(lambda: consumer._engine.state.consumed_at is not None)
+    eventually(lambda: consumer._engine.state.ownership.is_consuming)
     clock.advance(3600)
     producer.push(b"late")
     producer.flush()

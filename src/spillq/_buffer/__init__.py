@@ -1,1 +1,35 @@
-"""The buffer: I/O-free state, the operations on it, and the worker that talks to the store."""
+"""The buffer. Code outside this package uses only these names, and those of `spillq._buffer.aio`."""
+
+from spillq._buffer.api.admin import overview_of, purge_pushed_by, push_many_or_keep_in_memory
+from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, status_of
+from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer.api.consumer import Consumer
+from spillq._buffer.api.dead_letters import DeadLetters
+from spillq._buffer.api.lease import Lease, LeaseBase
+from spillq._buffer.api.opening import store_at
+from spillq._buffer.operations.taking import RETRY_READ, Request
+from spillq._buffer.state import Cause, Departure, LeaseState, Outcome, Steps
+
+__all__ = [
+    "RETRY_READ",
+    "Cause",
+    "Consumer",
+    "DeadLetters",
+    "Departure",
+    "Lease",
+    "LeaseBase",
+    "LeaseState",
+    "Outcome",
+    "Part",
+    "Request",
+    "RetryBuffer",
+    "Steps",
+    "ids_of",
+    "lifetime",
+    "overview_of",
+    "packed_note",
+    "purge_pushed_by",
+    "push_many_or_keep_in_memory",
+    "status_of",
+    "store_at",
+]

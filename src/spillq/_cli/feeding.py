@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer import RetryBuffer, push_many_or_keep_in_memory
 from spillq._cli import output
 from spillq._cli.lines import LineCutter, is_regular, read_lines
 from spillq._cli.output import warn
 from spillq._cli.stopping import Stop
+from spillq._clock import Throttle
 from spillq._errors import BufferFull, ConfigError, StoreError
 from spillq._format.chunk import ENTRY_OVERHEAD
 
@@ -66,7 +67,7 @@ class _Feeder:
         self._stop = stop
         self._blocking = buffer.settings.when_full == "block"
         self._bypassing = False  # the disk did not take the last lines
-        self._said: set[str] = set()
+        self._throttle = Throttle()
 
     def push(self, lines: list[bytes]) -> None:
         """Take them all, or raise BufferFull if there is to be no more waiting."""
@@ -75,10 +76,12 @@ class _Feeder:
         buffer, began, in_memory = self._buffer, time.monotonic(), False
         while True:
             try:
-                wait = None if not self._blocking else 0 if self._may_use_memory() else _LOOK
-                buffer._engine.run(
-                    buffer._push_many(lines, None, 1, _LOOK if in_memory else wait, or_in_memory=in_memory)
-                )
+                if in_memory:
+                    push_many_or_keep_in_memory(buffer, lines, _LOOK)
+                else:
+                    buffer.push_many(
+                        lines, wait=None if not self._blocking else 0 if self._may_use_memory() else _LOOK
+                    )
             except (BufferFull, StoreError) as error:
                 self.taken += error.accepted
                 lines = lines[error.accepted :]
@@ -112,6 +115,5 @@ class _Feeder:
         return not len(self._buffer)
 
     def _say_once(self, message: str, cause: Exception) -> None:
-        if message not in self._said:
-            self._said.add(message)
+        if self._throttle.allows(message):
             warn(f"{message}, since {cause}")

@@ -1,26 +1,19 @@
 """Taking hold of somebody's lane in order to change it, with no limit of ours applied to its data."""
 
 import os
-import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from spillq._buffer.api.buffer import RetryBuffer
-from spillq._buffer.state.stats import decode_report
+from spillq._buffer import Consumer, RetryBuffer
 from spillq._cli.output import Exit, Failure
 from spillq._errors import EncryptionKeyError
-from spillq._format.blocks import Settled, encode_marks
-from spillq._format.chunk import Chunk
+from spillq._format.report import decode_report
 from spillq._inspect.lanes import COMMAND_SECTION, newest_limits, survey
 from spillq._inspect.place import Place
-from spillq._inspect.scanning import Contents
-from spillq._ranges import RangeMap
-from spillq._records import NOTHING
 from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher, keys_needed, load_cipher
-from spillq._storage.protocol import Marks, Segment, StoreSession
 
 _NO_LIMIT = 1 << 60
 
@@ -68,31 +61,6 @@ def borrowed_buffer(
     }
     buffer: RetryBuffer[Any]
     with RetryBuffer(store=place.store, **harmless, **settings) as buffer:
-        buffer._engine.call(lambda state: state.reports.update({COMMAND_SECTION: True}))
+        consumer = Consumer(buffer)
+        consumer.call(consumer.publish, COMMAND_SECTION, True)
         yield buffer
-
-
-@contextmanager
-def held_segments(
-    place: Place, lane: str, cipher: Cipher | None
-) -> Iterator[tuple[StoreSession, list[Segment]]]:
-    """Every segment of a directory's lane, held until the block ends."""
-    with closing(place.store.connect(lane)) as session:
-        session.open(os.urandom(10).hex(), cipher.key_id if cipher else "")
-        yield session, session.claim(dead=True)
-        session.sync()
-
-
-def keep_only(
-    session: StoreSession, segment: Segment, contents: Contents, kept: list[Chunk], cipher: Cipher | None
-) -> None:
-    """Mark every other entry of a held segment as settled."""
-    marks: RangeMap[Any] = RangeMap()
-    marks.set(segment.summary.first, segment.summary.end, Settled.YES)
-    for chunk in kept:
-        marks.clear(chunk.start, chunk.end)
-        if note := contents.marks.get(chunk.start):
-            marks.set(chunk.start, chunk.end, note)
-    data = encode_marks(segment.key, list(marks), time.time(), 0.0, cipher if segment.key_id else None)
-    settled = segment.summary.totals - sum((chunk.totals for chunk in kept), NOTHING)
-    session.mark(segment.key, Marks(settled, data))

@@ -10,11 +10,13 @@ from typing import Any, NoReturn, TypeVar, get_args
 import click
 from msgspec import Struct
 
+from spillq._buffer import overview_of
 from spillq._cli import output
 from spillq._cli.options import DURATION, Parsed
 from spillq._cli.output import Exit, count
 from spillq._cli.stopping import Stop
-from spillq._delivery.forwarder import Forwarder
+from spillq._delivery.forwarder import Forwarder, drain_unless
+from spillq._delivery.status import ForwarderStatus
 from spillq._errors import ConfigError, StoreError
 from spillq._inspect.lanes import summarize_lane
 from spillq._settings import is_url, optional
@@ -26,7 +28,7 @@ from spillq.http._rules import PresetName
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_LOOK = 0.1  # seconds between looks at the progress and at signals
+_LEAST_WAIT = 0.1  # seconds, so that the gap between two sends is not taken for a stall
 
 
 class _Header(click.ParamType):  # type: ignore[type-arg]  # it is generic only in newer releases
@@ -97,9 +99,10 @@ def deliver_and_close(forwarder: Forwarder[Any], location: str, wait: float | No
     buffer.close()
     stats, status = buffer.stats(), forwarder.status()
     remaining = stats.memory_entries + stats.disk_entries + stats.leased_entries
-    assert buffer._engine.store
-    try:  # the books leave out what was handed to a server, and what could not be taken over
-        lane = summarize_lane(buffer._engine.store, buffer.settings.name)
+    store = overview_of(buffer).store
+    assert store
+    try:  # the stats leave out what was handed to a server, and what could not be taken over
+        lane = summarize_lane(store, buffer.settings.name)
         remaining = lane.entries if is_url(location) else max(remaining, lane.stranded_entries)
     except (StoreError, OSError):
         remaining += stats.handed_over
@@ -117,21 +120,19 @@ def deliver_and_close(forwarder: Forwarder[Any], location: str, wait: float | No
 
 
 def _deliver(forwarder: Forwarder[Any], wait: float, stop: Stop) -> None:
-    def settled() -> int:
-        status = forwarder.status()
-        return status.delivered_entries + status.dead_lettered
+    done, moved_at = 0, time.monotonic()
 
-    done, moved_at = settled(), time.monotonic()
-    with output.progress("Delivering", len(forwarder.buffer)) as advance:
-        while not stop and not forwarder.drain(_LOOK):
-            if moved := settled() - done:
-                advance(moved)
-                done, moved_at = done + moved, time.monotonic()
-            status = forwarder.status()
-            waiting = not status.in_flight and not forwarder.settings.rate_limit
-            stalled = status.consecutive_failures or status.paused or waiting
-            if stalled and time.monotonic() - moved_at > wait:
-                return
+    def is_stalled(status: ForwarderStatus) -> object:
+        nonlocal done, moved_at
+        if moved := status.delivered_entries + status.dead_lettered - done:
+            advance(moved)
+            done, moved_at = done + moved, time.monotonic()
+        waiting = not status.in_flight and not forwarder.settings.rate_limit
+        held_up = status.consecutive_failures or status.paused or waiting
+        return stop or (held_up and time.monotonic() - moved_at > max(wait, _LEAST_WAIT))
+
+    with output.progress("Delivering", len(forwarder.buffer) + forwarder.buffer.stats().consumed) as advance:
+        drain_unless(forwarder, math.inf, is_stalled)
 
 
 def finish(account: Account, *, as_json: bool, on_request: bool = False, failed: bool = False) -> NoReturn:

@@ -95,6 +95,9 @@ class Backoff:
         if not self.unauthorized:
             self._retry_at = -math.inf
 
+    def pause(self) -> None:
+        self.user_paused = True
+
     def resume(self) -> None:
         self.user_paused = self.unauthorized = False
         self.wake()

@@ -6,15 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from random import Random
 from typing import Any, Generic, Self, TypeVar
 
-from spillq._buffer.api.arguments import lifetime, wait_of
-from spillq._buffer.api.base import BufferBase
-from spillq._buffer.operations import pushing
-from spillq._buffer.runtime.waiting import Waker, drive
-from spillq._buffer.state.jobs import Steps
-from spillq._buffer.state.state import State
+from spillq._buffer import Consumer, RetryBuffer, Steps, lifetime
+from spillq._clock import Clock
 from spillq._config import ConfigSource, arguments_from, resolve
 from spillq._delivery.batch import BatchBase
 from spillq._delivery.classify import Classifier, verdict_on
@@ -25,8 +22,8 @@ from spillq._delivery.scrubbing import scrub
 from spillq._delivery.status import ForwarderStatus, Notifications, logger
 from spillq._errors import BufferClosed, ConfigError
 from spillq._format.chunk import Chunk
-from spillq._format.entries import entries_of, readable_payloads_of
 from spillq._forwarder_settings import ForwarderSettings
+from spillq._platform.waking import Waker
 from spillq._records import DeadLetter
 from spillq._settings import Duration
 
@@ -49,7 +46,7 @@ class ForwarderBase(ABC, Generic[T]):
 
     def __init__(
         self,
-        buffer: BufferBase[T],
+        buffer: RetryBuffer[T],
         send: Callable[[Any], object],
         classify: Classifier | None,
         on_dead_letter: Callable[[DeadLetter[T]], object] | None,
@@ -57,7 +54,7 @@ class ForwarderBase(ABC, Generic[T]):
         options: Mapping[str, object],
     ) -> None:
         self.settings = resolve(ForwarderSettings, options)
-        if not isinstance(buffer, BufferBase):
+        if not isinstance(buffer, RetryBuffer):
             raise ConfigError(f"buffer cannot be a {type(buffer).__name__}: give a RetryBuffer")
         hooks = {"send": send, "classify": classify, "on_dead_letter": on_dead_letter, "random": random}
         for name, hook in hooks.items():
@@ -65,8 +62,7 @@ class ForwarderBase(ABC, Generic[T]):
                 raise ConfigError(f"{name} cannot be a {type(hook).__name__}: it must be callable")
         if buffer.closed:
             raise BufferClosed("the buffer is closed")
-        self._buffer = buffer
-        self._engine = buffer._engine
+        self._consumer = Consumer(buffer)
         self._send = send
         self._classify = classify
         self._on_dead_letter = on_dead_letter
@@ -89,18 +85,19 @@ class ForwarderBase(ABC, Generic[T]):
         self._turns = turns  # one slot at a time takes a batch, or waits for one
         self._waker = self._new_waker()
         on_dead = self._report_dead if self._on_dead_letter else None
-        self._dispatcher = Dispatcher(self.settings, self._random or Random().random, self._waker, on_dead)
+        random = self._random or Random().random
+        self._dispatcher = Dispatcher(self._consumer, self.settings, random, self._waker, on_dead)
         self._watchers: dict[Waker, None] = {}
         self._slots: dict[int, None] = dict.fromkeys(range(self.settings.concurrency))  # live senders
-        self._busy: dict[object, None] = {}  # whoever is between taking news and having told it
+        self._busy: dict[object, None] = {}  # whoever is between taking a notification and having made it
         self._deadline = math.inf  # in real time
 
     @property
     def closed(self) -> bool:
-        return self._dispatcher.stopped or self._dispatcher.finishing or self._buffer.closed
+        return self._dispatcher.stopped or self._dispatcher.finishing or self._consumer.closed
 
     def status(self) -> ForwarderStatus:
-        return self._engine.call(self._dispatcher.status)
+        return self._consumer.call(self._dispatcher.status)
 
     def wake(self) -> None:
         """End a back-off, as when the network is back. It shortens no pause and no Retry-After."""
@@ -108,7 +105,7 @@ class ForwarderBase(ABC, Generic[T]):
 
     def pause(self) -> None:
         """Begin no send until `resume()`. Sends under way go on."""
-        self._change(lambda: setattr(self._dispatcher.policy.backoff, "user_paused", True))
+        self._change(self._dispatcher.policy.backoff.pause)
 
     def resume(self) -> None:
         """End a pause, whether `pause()` or refused credentials began it, and any back-off."""
@@ -116,28 +113,20 @@ class ForwarderBase(ABC, Generic[T]):
 
     def __repr__(self) -> str:
         backoff = self._dispatcher.policy.backoff
-        doing = (
-            "closed"
-            if self.closed
-            else "paused"
-            if backoff.paused
-            else f"{backoff.failures} failures in a row"
-        )
-        return f"<{type(self).__name__} of {self._buffer.settings.name!r}: {doing}>"
+        doing = "paused" if backoff.paused else f"{backoff.failures} failures in a row"
+        doing = "closed" if self.closed else doing
+        return f"<{type(self).__name__} of {self._consumer.buffer.settings.name!r}: {doing}>"
 
     def _change(self, change: Callable[[], object]) -> None:
-        def apply(state: State) -> None:
+        def apply() -> None:
             change()
-            self._dispatcher.tracker.publish(state)
+            self._dispatcher.tracker.publish()
 
         self._soon(apply)
 
-    def _soon(self, change: Callable[[State], object]) -> None:
+    def _soon(self, change: Callable[[], object]) -> None:
         """Make a change that is safe to ask for from a signal handler."""
-        if self._engine.is_interrupting():
-            self._engine.postpone(change)
-        else:
-            self._engine.call(change)
+        self._consumer.soon(change)
         self._waker()
 
     async def _serve(self, slot: int) -> None:
@@ -159,7 +148,7 @@ class ForwarderBase(ABC, Generic[T]):
                 await self._end_serving(slot)
 
     async def _end_serving(self, slot: int) -> None:
-        self._engine.call(self._dispatcher.stop)
+        self._consumer.call(self._dispatcher.stop)
         try:
             await self._tell()
         finally:
@@ -167,16 +156,16 @@ class ForwarderBase(ABC, Generic[T]):
             self._wake_watchers()
 
     async def _deliver_next(self) -> None:
-        engine, dispatcher, waker = self._engine, self._dispatcher, self._waker
+        consumer, dispatcher, waker = self._consumer, self._dispatcher, self._waker
         async with self._turns:
             if dispatcher is not self._dispatcher:
                 return
             if dispatcher.finishing and time.monotonic() >= self._deadline:
-                engine.call(dispatcher.stop)
-            step = await drive(engine, dispatcher.take(engine.state), waker)
+                consumer.call(dispatcher.stop)
+            step = await consumer.drive(dispatcher.take(), waker)
             if isinstance(step, Wait):
                 await self._tell()
-                await waker.wait(min(engine.clock.timeout(step.until, waker), step.look))
+                await waker.wait(min(consumer.clock.timeout(step.until, waker), step.look))
         if isinstance(step, Flight):
             self._busy[step] = None
             try:
@@ -185,17 +174,17 @@ class ForwarderBase(ABC, Generic[T]):
             finally:
                 self._busy.pop(step, None)
                 if step in dispatcher.flights:
-                    engine.call(dispatcher.land, step)
+                    consumer.call(dispatcher.land, step)
                 self._wake_watchers()
 
     async def _deliver(self, flight: Flight) -> None:
-        engine, dispatcher = self._engine, self._dispatcher
-        batch = self._batch_type(self._buffer, dispatcher, flight)
+        consumer, dispatcher = self._consumer, self._dispatcher
+        batch = self._batch_type(consumer, dispatcher, flight)
         if batch.payloads:  # unless the codec rejected them all
             outcome = await self._call(self._send, batch)
-            verdict = verdict_on(outcome, self._classify, engine.clock.time(), batch)
-            steps = dispatcher.settle(engine.state, flight, verdict, None if verdict else outcome)
-            await drive(engine, steps, self._new_waker())
+            verdict = verdict_on(outcome, self._classify, consumer.clock.time(), batch)
+            steps = dispatcher.settle(flight, verdict, None if verdict else outcome)
+            await consumer.drive(steps, self._new_waker())
 
     async def _tell(self) -> None:
         """Run the callbacks that are due, outside the lock."""
@@ -217,9 +206,7 @@ class ForwarderBase(ABC, Generic[T]):
 
     def _report_dead(self, chunk: Chunk) -> object:
         assert self._on_dead_letter
-        values = readable_payloads_of(chunk, self._buffer._codec)
-        letter: Any = next(entries_of(chunk, values, self._engine.state.epoch, "dead"))
-        return self._on_dead_letter(letter)
+        return self._on_dead_letter(self._consumer.decode_dead_letter(chunk))
 
     def _wake_watchers(self) -> None:
         for waker in list(self._watchers):
@@ -238,37 +225,30 @@ class ForwarderBase(ABC, Generic[T]):
     def _is_idle(self) -> bool:
         return not (self._busy or self._dispatcher.has_notifications or self._dispatcher.flights)
 
-    async def _drain(self, timeout: Duration | None) -> bool:
-        engine, dispatcher = self._engine, self._dispatcher
+    async def _drain(self, timeout: Duration | None, is_over: Callable[[bool], bool] | None = None) -> bool:
+        """`is_over` is asked at each look, and told whether the buffer is drained."""
+        consumer, dispatcher = self._consumer, self._dispatcher
         deadline = time.monotonic() + lifetime("timeout", timeout)
         drained = False
 
-        def hurry(state: State, change: int) -> None:
+        def hurry(change: int) -> None:
             dispatcher.hurry += change
-            if change > 0 and state.shared and not dispatcher.stopped and time.monotonic() < deadline:
-                state.claimable = True  # others may have stored entries since the last look
+            if change > 0 and not dispatcher.stopped and time.monotonic() < deadline:
+                consumer.look_again()
 
-        def is_over() -> bool:
+        def look() -> bool:
             nonlocal drained
-            drained = engine.call(dispatcher.is_drained)
-            return (drained and self._is_idle()) or dispatcher.stopped or self._buffer.closed
+            drained = consumer.call(consumer.is_drained)
+            over = is_over(drained) if is_over else drained and self._is_idle()
+            return over or dispatcher.stopped or consumer.closed
 
-        engine.call(hurry, 1)
+        consumer.call(hurry, 1)
         try:
             self._waker()
-            await self._watch(is_over, deadline)
+            await self._watch(look, deadline)
         finally:
-            engine.call(hurry, -1)
+            consumer.call(hurry, -1)
         return drained
-
-    async def _deliver_until(self, deadline: float) -> None:
-        """Like closing, but stay alive: later exit hooks may still push."""
-        engine, dispatcher = self._engine, self._dispatcher
-
-        def is_over() -> bool:
-            return not self._slots or (engine.call(dispatcher.can_do_no_more) and self._is_idle())
-
-        await self._watch(is_over, deadline)
 
     def _begin_closing(self, timeout: Duration | None) -> None:
         seconds = self.settings.close_timeout if timeout is None else lifetime("timeout", timeout)
@@ -282,27 +262,44 @@ class ForwarderBase(ABC, Generic[T]):
         try:
             await self._wait_for_senders()
         finally:
-            self._engine.call(self._dispatcher.stop)
+            self._consumer.call(self._dispatcher.stop)
             self._dispatcher.futures.complete()
-        return self._engine.call(self._dispatcher.is_drained)
+        return self._consumer.call(self._consumer.is_drained)
 
     async def _submit(
         self, payload: T, key: str | None, attrs: Mapping[str, str] | None, events: int, wait: Duration | None
     ) -> Future[Receipt]:
-        data, meta = self._buffer._encode(payload, key, attrs, events)
+        push = self._consumer.prepare_push(payload, key, attrs, events, wait)
         future: Future[Receipt] = Future()
         future.set_running_or_notify_cancel()  # so that it cannot be cancelled: the entry would still be sent
-        engine, dispatcher = self._engine, self._dispatcher
-        seconds = wait_of(wait)
+        consumer, dispatcher = self._consumer, self._dispatcher
 
-        def steps(state: State) -> Steps[None]:
+        def steps() -> Steps[None]:
             if self.closed:
                 raise BufferClosed("the forwarder is closed")
-            dispatcher.attach(state)
-            yield from dispatcher.futures.watching(state, pushing.push(state, data, meta, seconds), future)
+            dispatcher.attach()
+            yield from push(partial(dispatcher.futures.watch, future))
             if dispatcher.stopped:  # while the push waited
-                dispatcher.stop(state)
+                dispatcher.stop()
 
-        await drive(engine, steps(engine.state), self._new_waker())
+        await consumer.drive(steps(), self._new_waker())
         dispatcher.futures.complete()  # those of entries that this push dropped, even while a send hangs
         return future
+
+
+def next_send_at(forwarder: ForwarderBase[Any]) -> float:
+    """For tests on a fake clock: when the forwarder next has work, which is now while it is busy."""
+    consumer, dispatcher = forwarder._consumer, forwarder._dispatcher
+
+    def look() -> float:
+        if dispatcher.stopped:
+            return math.inf
+        if dispatcher.picking or not forwarder._is_idle() or not consumer.has_begun:
+            return consumer.now
+        return min(dispatcher.ready_at(), consumer.next_due())
+
+    return consumer.call(look)
+
+
+def clock_of(user: ForwarderBase[Any] | BatchBase[Any]) -> Clock:
+    return user._consumer.clock

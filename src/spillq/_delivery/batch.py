@@ -4,11 +4,7 @@ from typing import Any, TypeVar
 
 from xxhash import xxh3_128_hexdigest
 
-from spillq._buffer.api.arguments import Part, ids_of
-from spillq._buffer.api.base import BufferBase
-from spillq._buffer.api.lease import Lease, LeaseBase
-from spillq._buffer.operations import settling
-from spillq._buffer.state.jobs import Steps
+from spillq._buffer import Consumer, Lease, LeaseBase, Part, Steps, ids_of
 from spillq._delivery.dispatcher import Dispatcher, Flight
 from spillq._delivery.scrubbing import scrub
 from spillq._errors import StoreError
@@ -23,8 +19,9 @@ T = TypeVar("T")
 class BatchBase(LeaseBase[T]):
     """A lease whose settling the forwarder keeps count of."""
 
-    def __init__(self, buffer: BufferBase[T], dispatcher: Dispatcher, flight: Flight) -> None:
-        super().__init__(buffer._engine, flight.lease, *buffer._decode(flight.chunks, flight.lease), buffer)
+    def __init__(self, consumer: Consumer[T], dispatcher: Dispatcher, flight: Flight) -> None:
+        super().__init__(consumer.buffer, flight.lease, flight.chunks)
+        self._consumer = consumer
         self._dispatcher = dispatcher
         self._flight = flight
 
@@ -48,19 +45,18 @@ class BatchBase(LeaseBase[T]):
         return self.lost.entries
 
     def _ack(self, entries: Part) -> Steps[int]:
-        if self._state is not self._engine.state:
+        if self._own() is not self._flight.lease:
             return super()._ack(entries)
-        return self._dispatcher.ack(self._state, self._flight, ids_of(entries))
+        return self._dispatcher.ack(self._flight, ids_of(entries))
 
     def _fail(self, reason: object, retry_after: Duration | None, entries: Part) -> Steps[int]:
         return self._fail_with_backoff(scrub(reason), retry_after, ids_of(entries))
 
     def _fail_with_backoff(self, reason: str, delay: Duration | None, ids: list[str] | None) -> Steps[int]:
         if delay is None:  # or its attempts would be gone in an instant
-            parts = settling.select(self._state, self._lease_state, ids)
-            delay = self._dispatcher.policy.backoff.delay(
-                1 + max((p.retry.attempts for p in parts), default=0)
-            )
+            parts = self._consumer.select(self._own(), ids)
+            attempts = max((part.retry.attempts for part in parts), default=0)
+            delay = self._dispatcher.policy.backoff.delay(attempts + 1)
         return (yield from super()._fail(reason, delay, ids))
 
     def _dead_letter(

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from spillq._buffer.api.arguments import packed_note, status_of
-from spillq._buffer.api.lease import LeaseBase
+from spillq._buffer import LeaseBase, packed_note, status_of
 from spillq._delivery.aws import error_for_aws
 from spillq._delivery.outcomes import (
     Delivered,

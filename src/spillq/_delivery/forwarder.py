@@ -1,24 +1,26 @@
 """Forwarder: delivery on background threads."""
 
 import inspect
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
-from spillq._buffer.api.buffer import RetryBuffer
-from spillq._buffer.runtime.waiting import ThreadTurns, ThreadWaker, Waker, complete
+from spillq._buffer import RetryBuffer
 from spillq._delivery.base import ForwarderBase
 from spillq._delivery.batch import Batch
 from spillq._delivery.classify import Classifier
 from spillq._delivery.dispatcher import Dispatcher
 from spillq._delivery.futures import Receipt
+from spillq._delivery.status import ForwarderStatus
 from spillq._errors import ConfigError
 from spillq._forwarder_settings import ForwarderOptions
 from spillq._platform import lifecycle
 from spillq._platform.threads import start_thread_or_greenlet
+from spillq._platform.waking import ThreadWaker, Waker, complete
 from spillq._records import DeadLetter
 from spillq._settings import Duration
 
@@ -27,6 +29,19 @@ T = TypeVar("T")
 _AFTER_FORK = 0.25  # seconds that a child leaves the disk alone, since most children exec or exit at once
 
 _serving: ContextVar[object] = ContextVar("spillq.serving", default=None)  # whose thread this is
+
+
+class _ThreadTurns:
+    """A lock for coroutines that each have a thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    async def __aenter__(self) -> None:
+        self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
 
 
 class Forwarder(ForwarderBase[T]):
@@ -55,8 +70,8 @@ class Forwarder(ForwarderBase[T]):
             if inspect.iscoroutinefunction(hook) or inspect.iscoroutinefunction(type(hook).__call__):
                 raise ConfigError(f"{name} is an async function; use spillq.aio.AsyncForwarder")
         self.buffer = buffer
-        self._begin(ThreadTurns())
-        self._engine.call(self._dispatcher.attach)
+        self._begin(_ThreadTurns())
+        self._consumer.call(self._dispatcher.attach)
         lifecycle.register(self)
         self._start(0.0)
 
@@ -82,7 +97,7 @@ class Forwarder(ForwarderBase[T]):
         open. From a callback, it returns False at once and the closing goes on behind it.
         """
         self._begin_closing(timeout)
-        if self._is_own_thread() or self._engine.is_interrupting():
+        if self._is_own_thread() or self._consumer.is_interrupting():
             return False
         try:
             return complete(self._finish_closing())
@@ -99,7 +114,7 @@ class Forwarder(ForwarderBase[T]):
         """In the child: start afresh, but for a pause or a Retry-After."""
         closed, backoff = self.closed, self._dispatcher.policy.backoff
         self._dispatcher.disown()
-        self._begin(ThreadTurns())
+        self._begin(_ThreadTurns())
         self._dispatcher.policy.backoff.inherit(backoff)
         if closed:
             self._dispatcher.stopped, self._slots = True, {}
@@ -114,9 +129,15 @@ class Forwarder(ForwarderBase[T]):
             self._soon(self._dispatcher.make_haste)
 
     def at_exit(self) -> None:
-        complete(
-            self._wait_for_senders() if lifecycle.is_terminating() else self._deliver_until(self._exit_by)
-        )
+        def is_over() -> bool:
+            return not self._slots or (
+                self._consumer.call(self._dispatcher.can_do_no_more) and self._is_idle()
+            )
+
+        if lifecycle.is_terminating():
+            complete(self._wait_for_senders())
+        else:  # it stays alive, since later exit hooks may still push
+            complete(self._watch(is_over, self._exit_by))
 
     def _start(self, delay: float) -> None:
         lifecycle.watch_for_exit()
@@ -159,3 +180,13 @@ class Forwarder(ForwarderBase[T]):
             return function(argument)
         except BaseException as error:  # even SystemExit, which would end delivery in silence
             return error
+
+
+def drain_unless(
+    forwarder: Forwarder[Any], seconds: float, is_stalled: Callable[[ForwarderStatus], object]
+) -> bool:
+    """As `drain`, but give up as soon as `is_stalled` says so."""
+    seconds = 0 if forwarder._is_own_thread() else seconds
+    return complete(
+        forwarder._drain(seconds, lambda drained: drained or bool(is_stalled(forwarder.status())))
+    )

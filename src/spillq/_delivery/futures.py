@@ -9,11 +9,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from spillq._buffer.operations import taking
-from spillq._buffer.state.jobs import Steps
-from spillq._buffer.state.log import Departure, Outcome
-from spillq._buffer.state.state import State
-from spillq._records import PushResult, entry_id
+from spillq._buffer import Departure, Outcome
+from spillq._format.chunk import Position
 
 Ending = Literal["delivered", "dead", "dropped", "unsent"]
 
@@ -49,29 +46,9 @@ class Futures:
         self.by_run: dict[str, dict[int, Waiting]] = {}
         self._completing: set[int] = set()  # threads
 
-    def watching(self, state: State, push: Steps[PushResult], future: Future[Receipt]) -> Steps[None]:
-        """Run a push, and watch its entry from the turn that stores it: it may be sent before the last."""
-        try:
-            while True:
-                pushed = state.ledger.pushed
-                until = next(push)
-                if state.ledger.pushed > pushed:
-                    self._watch(state, entry_id(state.run.id, state.live.next_seq - 1), future)
-                    yield until
-                    yield from push
-                    return
-                yield until
-        except StopIteration as stop:
-            self._watch(state, stop.value.id, future)
-        finally:
-            push.close()
-
-    def _watch(self, state: State, name: str, future: Future[Receipt]) -> None:
-        position = taking.position_of_id(state, name)
-        if position and (state.live.find(*position) or state.leases.find(*position)):
-            self.by_run.setdefault(position[0].id, {}).setdefault(position[1], []).append((name, future))
-        else:
-            self.end([(name, future)], "unsent", reason="it duplicates an entry that has since left")
+    def watch(self, future: Future[Receipt], position: Position, name: str) -> None:
+        run, seq = position
+        self.by_run.setdefault(run.id, {}).setdefault(seq, []).append((name, future))
 
     def take(self, run: str, start: int, end: int) -> Waiting:
         if not (watched := self.by_run.get(run)):

@@ -5,10 +5,12 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
-from spillq._buffer.state.state import State
+from spillq._buffer import Consumer
+from spillq._clock import Throttle
 from spillq._delivery.backoff import Backoff, Circuit, Pause
 from spillq._delivery.history import Delivery
 from spillq._records import NOTHING
@@ -55,7 +57,10 @@ class ForwarderStatus(Struct, frozen=True, kw_only=True):
 
 
 class StatusTracker:
-    def __init__(self, backoff: Backoff, history: int, notifications: Notifications) -> None:
+    def __init__(
+        self, consumer: Consumer[Any], backoff: Backoff, history: int, notifications: Notifications
+    ) -> None:
+        self._consumer = consumer
         self._backoff = backoff
         self._notifications = notifications
         self.delivered = NOTHING
@@ -65,21 +70,27 @@ class StatusTracker:
         self.last_success_at: float | None = None
         self.history: deque[Delivery] = deque(maxlen=min(history, 1 << 30))
         self._published: object = (False, None, None, False)
-        self._log_at: dict[str, float] = {}
+        self._throttle = Throttle(_LOG_INTERVAL)
         self._logged_trouble: str | None = None
 
-    def status(
-        self, state: State, in_flight: int, *, closed: bool, history: Sequence[Delivery] = ()
-    ) -> ForwarderStatus:
+    def note_success(self) -> None:
+        self.last_success_at = self._consumer.now + self._consumer.epoch
+
+    def note_failure(self, text: str) -> None:
+        self.failed_sends += 1
+        self.last_error, self.last_error_at = text, self._consumer.now + self._consumer.epoch
+
+    def status(self, in_flight: int, *, closed: bool, history: Sequence[Delivery] = ()) -> ForwarderStatus:
         backoff = self._backoff
         next_at = max(backoff.opens_at, backoff.rate_at)
+        is_waiting = self._consumer.now < next_at < math.inf and not closed
         return ForwarderStatus(
             circuit=backoff.circuit(sending=in_flight > 0),
             paused=backoff.paused,
             closed=closed,
             in_flight=in_flight,
             consecutive_failures=backoff.failures,
-            next_attempt_at=next_at + state.epoch if state.now < next_at < math.inf and not closed else None,
+            next_attempt_at=next_at + self._consumer.epoch if is_waiting else None,
             last_error=self.last_error,
             last_error_at=self.last_error_at,
             last_success_at=self.last_success_at,
@@ -92,21 +103,21 @@ class StatusTracker:
             history=history,
         )
 
-    def publish(self, state: State) -> None:
+    def publish(self) -> None:
         """Update what `spillq inspect` shows. Only trouble, or its end, is worth a write."""
-        status = self.status(state, 0, closed=False)
-        state.reports["delivery"] = {name: getattr(status, name) for name in _PUBLISHED}
+        status = self.status(0, closed=False)
+        section = {name: getattr(status, name) for name in _PUBLISHED}
         summary = status.circuit != "closed", status.paused, status.last_error_at, self._backoff.failures > 0
+        self._consumer.publish("delivery", section, urgent=summary != self._published)
         if summary != self._published:
             self._published = summary
-            state.report_changed = True
-            self._log_change(state, status)
+            self._log_change(status)
 
-    def _log_change(self, state: State, status: ForwarderStatus) -> None:
+    def _log_change(self, status: ForwarderStatus) -> None:
         if not status.consecutive_failures:
             if self._logged_trouble:
                 self._logged_trouble = None
-                self.log(state, logging.INFO, "the destination answers again")
+                self.log(logging.INFO, "the destination answers again")
             return
         if self._backoff.unauthorized:
             trouble = "the credentials were refused, so delivery is paused"
@@ -114,15 +125,14 @@ class StatusTracker:
             trouble = "the destination keeps failing, so the circuit is open"
         else:
             trouble = "a send failed, and will be tried again"
-        if trouble != self._logged_trouble and self.log(state, logging.WARNING, trouble, status.last_error):
+        if trouble != self._logged_trouble and self.log(logging.WARNING, trouble, status.last_error):
             self._logged_trouble = trouble
 
-    def log(self, state: State, level: int, kind: str, detail: str | None = None) -> bool:
-        if state.now < self._log_at.get(kind, -math.inf):
+    def log(self, level: int, kind: str, detail: str | None = None) -> bool:
+        if not self._throttle.allows(kind, now=self._consumer.now):
             return False
-        self._log_at[kind] = state.now + _LOG_INTERVAL
         line = f"{kind}: {detail}" if detail else kind
         self._notifications.append(
-            partial(logger.log, level, "forwarder of %r: %s", state.settings.name, line)
+            partial(logger.log, level, "forwarder of %r: %s", self._consumer.buffer.settings.name, line)
         )
         return True

@@ -1,14 +1,16 @@
-"""Chunks as stored blocks, and notes as stored marks. docs/disk-format.md gives the layout."""
+"""Chunks as stored blocks, and retry states as stored marks. docs/disk-format.md gives the layout."""
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 from typing import Annotated
 
 import msgspec
 from msgspec import Struct
 
+from spillq._clock import CLOCK_UNSET_MS
 from spillq._format.chunk import NO_RETRIES, Chunk, Meta, Origin, RetryState, Run, is_uniform
 from spillq._ranges import RangeMap
 from spillq._records import NOTHING
@@ -132,12 +134,23 @@ def decode_block(
 
 
 def unsettled_parts(chunk: Chunk, marks: RangeMap[Mark], start: int, end: int) -> Iterator[Chunk]:
-    """What is left of a decoded chunk within [start, end), each part with its note."""
+    """What is left of a decoded chunk within [start, end), each part with its retry state."""
     for low, high, mark in marks.cover(max(start, chunk.start), min(end, chunk.end)):
         if not isinstance(mark, Settled):
             part = chunk if (low, high) == (chunk.start, chunk.end) else chunk.slice(low, high)
             part.retry = mark or NO_RETRIES
             yield part
+
+
+def pushed_by(chunks: Iterable[Chunk], wall_time: float) -> list[Chunk]:
+    """The heads of decoded chunks up to a time. Entries from a clock that was never set have no known age."""
+    heads = []
+    for chunk in chunks:
+        epoch = chunk.epoch or 0.0
+        count = bisect_right(chunk.times, wall_time - epoch)
+        if count and (chunk.times[0] + epoch) * 1000 > CLOCK_UNSET_MS:
+            heads.append(chunk.head(chunk.start + count))
+    return heads
 
 
 def _marks_context(key: SegmentKey) -> bytes:

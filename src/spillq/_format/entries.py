@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
-from spillq._buffer.state.state import Loss
 from spillq._format.chunk import Chunk, is_uniform
 from spillq._format.dead_record import unpack_dead_record
 from spillq._format.payload import attrs_of, decode, key_of, unpack
-from spillq._records import Codec, DeadLetter, Drop, Entry, EntryState, LostEntry, entry_id
+from spillq._records import Codec, DeadLetter, Entry, EntryState, LostEntry, entry_id
 
 
 class Undecodable:
@@ -61,7 +60,7 @@ def entries_of(
             yield Entry(name, *labels, *history, state, owner, not_before)
 
 
-class _LostEntries(Sequence[LostEntry]):
+class LostEntries(Sequence[LostEntry]):
     """Built on first use, since most callbacks only count."""
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
@@ -98,10 +97,3 @@ class _LostEntries(Sequence[LostEntry]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} lost entries>"
-
-
-def drop_of(loss: Loss) -> Drop:
-    totals = loss.totals
-    return Drop(
-        loss.reason, totals.entries, totals.events, totals.bytes, _LostEntries(loss.chunks), loss.dead
-    )

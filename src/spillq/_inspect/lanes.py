@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from spillq._buffer.state.stats import Report, decode_report
 from spillq._clock import CLOCK_UNSET_MS
+from spillq._format.report import Report, decode_report
 from spillq._inspect.place import Place
 from spillq._inspect.status import DeliveryStatus, Inspection, LaneStatus, RunStatus
 from spillq._records import NOTHING, ByReason, Totals

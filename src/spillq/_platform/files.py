@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -69,9 +70,8 @@ def allocated_bytes(path: str | Path) -> int:
 
 
 def free_bytes(path: Path) -> int:
-    """On the volume where a directory is, or would be. Importing `shutil` for this would take 3 ms."""
-    volume = os.statvfs(next(it for it in (path, *path.parents) if it.exists()))
-    return volume.f_bavail * volume.f_frsize
+    """On the volume where a directory is, or would be."""
+    return shutil.disk_usage(next(it for it in (path, *path.parents) if it.exists())).free
 
 
 def list_directory(path: str | Path) -> list[str]:

@@ -15,7 +15,6 @@ from typing import Protocol
 
 from spillq._platform import lifecycle, locks
 from spillq._platform.threads import real_lock, start_bare_thread
-from spillq._settings import BufferSettings
 
 _SIGTERM = int(signal.SIGTERM)
 _RETRY = 0.001  # seconds before a signal that came at a bad moment is sent again
@@ -23,8 +22,6 @@ _RETRY_UNHEARD = 0.1
 
 
 class Buffer(Protocol):
-    settings: BufferSettings
-
     def is_interrupting(self) -> bool:
         """Whether this thread is in the middle of a change to the buffer."""
 
@@ -51,9 +48,9 @@ _heard = 0  # how often the handler has run
 _here = _ThreadState()
 
 
-def register(buffer: Buffer) -> None:
+def register(buffer: Buffer, *, wanted: bool) -> None:
     _buffers[buffer] = None
-    if buffer.settings.handle_sigterm:
+    if wanted:
         _wanted_by.add(buffer)
     _here.has_tried = False
     watch()

@@ -6,24 +6,27 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Self, TypeVar, Unpack
 
-from spillq._buffer.api.async_buffer import AsyncRetryBuffer
-from spillq._buffer.api.async_waiting import LoopWaker
-from spillq._buffer.api.buffer import RetryBuffer
-from spillq._buffer.runtime.waiting import Waker
+from spillq._buffer import RetryBuffer
+from spillq._buffer.aio import AsyncLease, AsyncRetryBuffer, LoopWaker
 from spillq._delivery.base import ForwarderBase
+from spillq._delivery.batch import BatchBase
 from spillq._delivery.classify import Classifier
 from spillq._delivery.dispatcher import Flight
 from spillq._delivery.futures import Receipt
 from spillq._delivery.outcomes import Unavailable
 from spillq._errors import SpillqError
 from spillq._forwarder_settings import ForwarderOptions
+from spillq._platform.waking import Waker
 from spillq._records import DeadLetter
 from spillq._settings import Duration
-from spillq.aio._lease import AsyncBatch
 
 T = TypeVar("T")
 
 _running: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+
+
+class AsyncBatch(BatchBase[T], AsyncLease[T]):
+    """A `Batch` for an async `send`."""
 
 
 class AsyncForwarder(ForwarderBase[T]):
@@ -53,7 +56,7 @@ class AsyncForwarder(ForwarderBase[T]):
         self.buffer = buffer if isinstance(buffer, AsyncRetryBuffer) else AsyncRetryBuffer.wrap(buffer)
         self._calls: set[asyncio.Future[object]] = set()
         self._begin(asyncio.Lock())
-        self._engine.call(self._dispatcher.attach)
+        self._consumer.call(self._dispatcher.attach)
         name = f"spillq-forwarder-{blocking.settings.name}"
         self._tasks = [loop.create_task(self._serve(slot), name=name) for slot in self._slots]
         _running.update(self._tasks)
@@ -97,7 +100,7 @@ class AsyncForwarder(ForwarderBase[T]):
         _running.discard(task)
         if slot in self._slots:  # cancelled before it began
             del self._slots[slot]
-            self._engine.call(self._dispatcher.stop)
+            self._consumer.call(self._dispatcher.stop)
             self._dispatcher.futures.complete()
 
     def _is_own_task(self) -> bool:

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer import RetryBuffer
 from spillq._config import arguments_from
-from spillq._delivery.forwarder import Forwarder
+from spillq._delivery.forwarder import Forwarder, drain_unless
+from spillq._delivery.status import ForwarderStatus
 from spillq._errors import ConfigError, SpillqError
 from spillq._forwarder_settings import ForwarderOptions
 from spillq._platform import lifecycle
@@ -26,7 +27,6 @@ _FORWARDER_ARGUMENTS = {*ForwarderOptions.__annotations__, "on_dead_letter"}
 _LINGER = 0.2  # seconds; exports that follow each other closely share a request, and stay off the disk
 _PATIENCE = 2.0  # seconds that closing waits for a receiver that says nothing
 _DELIVERY_SHARE = 0.8  # of a deadline; the rest is for the disk
-_LOOK_INTERVAL = 0.02
 
 _open: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 
@@ -99,17 +99,16 @@ class Pipeline:
 
     def _deliver(self, seconds: float, patience: float) -> bool:
         """Try at once, and go on for as long as the receiver takes data."""
-        forwarder, now = self.forwarder, time.monotonic()
-        deadline, failed = now + seconds, forwarder.status().failed_sends
-        forwarder.wake()
-        while not forwarder.drain(max(min(deadline - now, _LOOK_INTERVAL), 0)):
-            status, now = forwarder.status(), time.monotonic()
+        deadline, failed = time.monotonic() + seconds, self.forwarder.status().failed_sends
+
+        def is_stalled(status: ForwarderStatus) -> object:
+            now, wait = time.monotonic(), max((status.next_attempt_at or 0) - time.time(), 0)
             silent_at = (self.sender.sending_since or now) + patience
-            wait = max((status.next_attempt_at or 0) - time.time(), 0)
             failing = status.consecutive_failures and status.failed_sends > failed
-            if failing or status.paused or status.closed or now + wait >= min(deadline, silent_at):
-                return False
-        return True
+            return failing or status.paused or now + wait >= min(deadline, silent_at)
+
+        self.forwarder.wake()
+        return drain_unless(self.forwarder, max(seconds, 0), is_stalled)
 
 
 def _storing(arguments: Mapping[str, Any], signal: str) -> dict[str, Any]:

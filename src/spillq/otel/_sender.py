@@ -10,6 +10,7 @@ from typing import Protocol
 
 from opentelemetry import context, trace
 
+from spillq._clock import Throttle
 from spillq._delivery.batch import Batch, ack_part
 from spillq.http._endpoint import TimedOut
 from spillq.http._headers import masked_text
@@ -52,7 +53,7 @@ class OtlpSender:
         self.sending_since: float | None = None
         self.refused_events = {"receiver": 0, "encoder": 0}
         self._most_bytes = math.inf
-        self._warn_at: dict[str, float] = {}
+        self._throttle = Throttle(_WARNING_INTERVAL)
 
     def __call__(self, batch: Batch[bytes]) -> None:
         token = context.attach(_QUIET)
@@ -90,8 +91,6 @@ class OtlpSender:
 
     def note_refusal(self, by: str, count: int, why: str) -> None:
         self.refused_events[by] += count
-        kind = by if count else "remark"
-        if time.monotonic() >= self._warn_at.get(kind, -math.inf):
-            self._warn_at[kind] = time.monotonic() + _WARNING_INTERVAL
+        if self._throttle.allows(by if count else "remark", now=time.monotonic()):
             items, total = self._options.signal.items, self.refused_events[by]
             logger.warning("the OTLP %s refused %d %s (%d so far): %s", by, count, items, total, why)

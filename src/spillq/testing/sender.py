@@ -5,8 +5,7 @@ import time
 from collections import deque
 from typing import Any
 
-from spillq._buffer.state.state import State
-from spillq._delivery.base import ForwarderBase
+from spillq._delivery.base import ForwarderBase, clock_of, next_send_at
 from spillq._delivery.batch import BatchBase
 from spillq._delivery.classify import verdict_on
 from spillq._errors import ConfigError
@@ -33,7 +32,7 @@ class ScriptedSender:
         self._lock = threading.Lock()
 
     def __call__(self, batch: BatchBase[Any]) -> object:
-        now = batch._engine.clock.time()
+        now = clock_of(batch).time()
         with self._lock:
             step = self.script.popleft() if self.script else self.then
             self.times.append(now)
@@ -54,22 +53,13 @@ def let_time_pass(forwarder: ForwarderBase[Any], duration: Duration, *, patience
     It blocks, so from asyncio call it through `asyncio.to_thread`. It raises TimeoutError if the forwarder
     stays busy for `patience` real seconds.
     """
-    engine, dispatcher = forwarder._engine, forwarder._dispatcher
-    clock = engine.clock
+    clock = clock_of(forwarder)
     if not isinstance(clock, FakeClock):
         raise ConfigError("let_time_pass needs a buffer that was opened with clock=FakeClock()")
     end = clock.monotonic() + checked("duration", duration, parse_duration)
-
-    def next_move(state: State) -> float:
-        if dispatcher.stopped:
-            return end + 1
-        if dispatcher.picking or not forwarder._is_idle() or state.consumed_at is None:
-            return state.now
-        return min(dispatcher.ready_at(state), state.next_due())
-
     while True:
         deadline = time.monotonic() + patience
-        while (due := engine.call(next_move)) <= clock.monotonic():
+        while (due := next_send_at(forwarder)) <= clock.monotonic():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the forwarder was still busy after {patience:g} s")
             time.sleep(_GLANCE)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
-from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer import RetryBuffer
 from spillq.store import (
     Block,
     Fate,

@@ -7,11 +7,11 @@ from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
 from spillq._buffer.api.arguments import Part, request_of, wait_of
 from spillq._buffer.api.async_dead_letters import AsyncDeadLetters
-from spillq._buffer.api.async_waiting import off_loop, run
+from spillq._buffer.api.async_lease import AsyncLease
+from spillq._buffer.api.async_waiting import LoopWaker, off_loop, run
 from spillq._buffer.api.buffer import RetryBuffer
 from spillq._buffer.operations import browsing, closing, taking
-from spillq._buffer.state.jobs import Steps
-from spillq._buffer.state.leases import LeaseState
+from spillq._buffer.state import Steps
 from spillq._clock import Clock
 from spillq._config import ConfigSource
 from spillq._errors import SpillqError
@@ -21,7 +21,6 @@ from spillq._platform.threads import cached_property
 from spillq._records import Codec, Drop, Entry, EntryState, Losses, Order, PushManyResult, PushResult, Stats
 from spillq._settings import BufferOptions, BufferSettings, Duration, PathLike, Size
 from spillq._storage.protocol import Store
-from spillq.aio._lease import AsyncLease
 
 T = TypeVar("T")
 
@@ -166,15 +165,7 @@ class AsyncRetryBuffer(Generic[T]):
 
     async def pop_many(self, count: int, order: Order = "memory_first") -> list[T]:
         """With `sync_interval=0` the removal is written just after it returns: a wait could lose them."""
-        buffer, request, single = self._quick, request_of(count, None, order), count == 1
-        while chunks := await run(
-            buffer._engine,
-            buffer._pop(lease_state := LeaseState(), request, waiting=False),
-            open_fast_path=single,
-        ):
-            if values := buffer._decode_popped(chunks, lease_state, waiting=False, single=single):
-                return values
-        return []
+        return await self._quick._pop_many(LoopWaker(), count, order, waiting=False)
 
     async def lease(
         self,
@@ -188,14 +179,8 @@ class AsyncRetryBuffer(Generic[T]):
         ids: Part = None,
         owner: str | None = None,
     ) -> AsyncLease[T]:
-        buffer = self.blocking
         request = request_of(batch_entries, batch_bytes, order, wait, same_attrs=same_attrs)
-        while True:
-            lease_state = LeaseState(owner)
-            chunks = await run(buffer._engine, buffer._lease(lease_state, request, expires_after, ids))
-            lease: AsyncLease[T] = buffer._wrap(AsyncLease, lease_state, chunks)
-            if lease.payloads or not chunks or ids is not None:
-                return lease
+        return await self.blocking._lease(AsyncLease, LoopWaker(), request, expires_after, ids, owner)
 
     def entries(self, state: EntryState | None = None) -> AsyncIterator[Entry[T]]:
         return off_loop(self.blocking.entries(state))

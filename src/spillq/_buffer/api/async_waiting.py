@@ -7,8 +7,7 @@ from itertools import islice
 from typing import TypeVar
 
 from spillq._buffer.runtime.engine import Engine
-from spillq._buffer.runtime.waiting import drive
-from spillq._buffer.state.jobs import Steps
+from spillq._buffer.state import Steps
 
 T = TypeVar("T")
 
@@ -34,7 +33,7 @@ class LoopWaker:
 
 
 def run(engine: Engine, steps: Steps[T], *, open_fast_path: bool = False) -> Awaitable[T]:
-    return drive(engine, steps, LoopWaker(), open_fast_path=open_fast_path)
+    return engine.drive(steps, LoopWaker(), open_fast_path)
 
 
 async def off_loop(items: Iterator[T]) -> AsyncIterator[T]:

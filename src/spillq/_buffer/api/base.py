@@ -1,40 +1,31 @@
-"""A buffer's operations as steps, with their arguments checked, for a thread or an event loop to run."""
+"""A buffer's operations with their arguments checked, written once for a thread or an event loop to run."""
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import chain, groupby
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
-from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, reason_of, wait_of
-from spillq._buffer.api.lease import LeaseBase
+from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, reason_of, request_of, wait_of
 from spillq._buffer.operations import pushing, settling, taking
 from spillq._buffer.operations.browsing import PendingChunk
 from spillq._buffer.runtime.engine import Engine
-from spillq._buffer.state.jobs import Steps
-from spillq._buffer.state.leases import LeaseState
-from spillq._buffer.state.state import State
+from spillq._buffer.state import Cause, LeaseState, Steps
 from spillq._buffer.state.stats import stats_of
 from spillq._errors import ConfigError, InvalidEntry
 from spillq._format import payload as payloads
 from spillq._format.chunk import PACKED, Chunk, Meta
 from spillq._format.entries import Undecodable, entries_of, payloads_of, readable_payloads_of
-from spillq._records import (
-    Codec,
-    Entry,
-    EntryState,
-    Losses,
-    PushManyResult,
-    Stats,
-)
+from spillq._platform.waking import Waker
+from spillq._records import Codec, Entry, EntryState, Losses, Order, PushManyResult, Stats
 from spillq._settings import BufferSettings, Duration
 
 T = TypeVar("T")
-L = TypeVar("L", bound=LeaseBase[Any])
+L = TypeVar("L", bound=Sized)
 
 
 class BufferBase(Generic[T]):
-    """What the blocking and the asyncio buffer share. Nothing here waits."""
+    """What the blocking and the asyncio buffer share."""
 
     def _attach(self, engine: Engine, codec: Codec[T] | None) -> None:
         self._engine = engine
@@ -43,8 +34,9 @@ class BufferBase(Generic[T]):
         self._codec = codec
         self._raw = None if codec else bytes  # the type that is stored as it is
 
-    def _close_when_collected(self) -> None:
-        weakref.finalize(self, self._engine.close_soon).atexit = False
+    def _open(self, engine: Engine, codec: Codec[T] | None) -> None:
+        self._attach(engine, codec)
+        weakref.finalize(self, engine.close_soon).atexit = False
 
     @property
     def settings(self) -> BufferSettings:
@@ -55,7 +47,7 @@ class BufferBase(Generic[T]):
         return self._engine.state.closing
 
     def stats(self) -> Stats:
-        """The books at this instant."""
+        """The counts and sizes at this instant."""
         return self._engine.call(stats_of)
 
     def take_dropped(self) -> Losses:
@@ -104,40 +96,52 @@ class BufferBase(Generic[T]):
             metas = [packed_meta if meta else raw_meta for _, meta in encoded]
         return pushing.push_many(self._engine.state, data, metas, wait_of(wait), or_in_memory)
 
-    def _lease(
-        self, lease_state: LeaseState, request: taking.Request, expires_after: Duration | None, ids: Part
-    ) -> Steps[list[Chunk]]:
-        seconds = lifetime("expires_after", expires_after)
-        if not seconds:
+    async def _lease(
+        self,
+        kind: Callable[[Self, LeaseState, list[Chunk]], L],
+        waker: Waker,
+        request: taking.Request,
+        expires_after: Duration | None,
+        ids: Part,
+        owner: str | None,
+    ) -> L:
+        engine, wanted = self._engine, ids_of(ids)
+        if not (seconds := lifetime("expires_after", expires_after)):
             raise ConfigError("expires_after cannot be 0: give a duration, or None for no expiry")
-        if (wanted := ids_of(ids)) is not None:
-            return taking.take_ids(self._engine.state, lease_state, wanted, seconds)
-        return taking.take(self._engine.state, lease_state, request, seconds)
+        while True:  # the codec may reject all that was taken
+            taken = LeaseState(owner)
+            if wanted is None:
+                chunks = await engine.drive(taking.take(engine.state, taken, request, seconds), waker)
+            else:
+                chunks = await engine.drive(taking.take_ids(engine.state, taken, wanted, seconds), waker)
+            lease = kind(self, taken, chunks)
+            if taken.unsettled.chunks or len(lease) or not chunks or wanted is not None:
+                return lease
 
-    def _pop(self, lease_state: LeaseState, request: taking.Request, *, waiting: bool) -> Steps[list[Chunk]]:
-        """Take entries. With a codec they stay in the grant, to be given up once they are decoded."""
-        if self._codec:
-            return taking.take(self._engine.state, lease_state, request, math.inf)
-        return settling.pop(self._engine.state, lease_state, request, waiting=waiting)
+    async def _pop_many(self, waker: Waker, count: int, order: Order, *, waiting: bool) -> list[T]:
+        engine, request, single = self._engine, request_of(count, None, order), count == 1
+        while True:  # the codec may reject all that was taken
+            taken = LeaseState()
+            if self._codec:  # they stay leased until they are decoded
+                chunks = await engine.drive(
+                    taking.take(engine.state, taken, request, math.inf), waker, single
+                )
+            else:
+                chunks = await engine.drive(
+                    settling.pop(engine.state, taken, request, waiting), waker, single
+                )
+            try:
+                values = self._decode(chunks, taken if self._codec else None)[1]
+                if self._codec and values:
+                    finish = settling.finish_pop(engine.state, taken, waiting)
+                    values = values if await engine.drive(finish, waker, single) else []  # a close kept them
+                if values or not chunks:
+                    return list(chain.from_iterable(values))
+            finally:
+                if taken.unsettled.chunks:
+                    engine.call(settling.release, taken, None)
 
-    def _decode_popped(
-        self, chunks: list[Chunk], lease_state: LeaseState, *, waiting: bool, single: bool
-    ) -> list[T]:
-        engine = self._engine
-        try:
-            values = self._decode(chunks, lease_state if self._codec else None)[1]
-            if self._codec:
-                finish = settling.finish_pop(engine.state, lease_state, waiting=waiting)
-                if not engine.run(finish, open_fast_path=single):
-                    return []  # all were rejected, or a close has kept them
-            return list(chain.from_iterable(values))
-        finally:
-            if lease_state.unsettled.chunks:
-                engine.call(settling.release, lease_state, None)
-
-    def _decode(
-        self, chunks: list[Chunk], lease_state: LeaseState | None
-    ) -> tuple[list[Chunk], list[list[T]]]:
+    def _decode(self, chunks: list[Chunk], lease: LeaseState | None) -> tuple[list[Chunk], list[list[T]]]:
         """Decode leased or popped chunks. What the codec rejects becomes a dead letter, and is left out."""
         kept, values = [], []
         for chunk in chunks:
@@ -151,37 +155,30 @@ class BufferBase(Generic[T]):
                 span = list(alike)
                 part, start = chunk.slice(start, start + len(span)), start + len(span)
                 if refusal:
-                    self._engine.call(settling.bury_undecodable, lease_state, part, *refusal)
+                    self._engine.call(settling.bury_undecodable, lease, part, refusal)
                 else:
                     kept.append(part)
                     values.append(span)
         return kept, values
 
     def _bury_popped(self, chunk: Chunk, index: int, error: Exception) -> None:
-        def bury(state: State) -> None:
-            part = chunk.slice(chunk.base + index, chunk.base + index + 1)
-            settling.bury_undecodable(state, None, part, *_refusal(error))
-
-        self._engine.call(bury)
+        part = chunk.slice(chunk.base + index, chunk.base + index + 1)
+        self._engine.call(settling.bury_undecodable, None, part, _refusal(error))
 
     def _entries_of(self, pending: list[PendingChunk], wanted: EntryState | None) -> Iterator[Entry[T]]:
         now, epoch = self._monotonic(), self._engine.state.follow_wall_clock()
-        for chunk, lease_state in pending:
-            state: EntryState = (
-                "leased" if lease_state else "delayed" if chunk.retry.not_before > now else "queued"
-            )
+        for chunk, lease in pending:
+            state: EntryState = "leased" if lease else "delayed" if chunk.retry.not_before > now else "queued"
             if wanted in (None, state):
                 values = readable_payloads_of(chunk, self._codec)
-                yield from entries_of(chunk, values, epoch, state, lease_state.owner if lease_state else None)
-
-    def _wrap(self, kind: Callable[..., L], lease_state: LeaseState, chunks: list[Chunk]) -> L:
-        return kind(self._engine, lease_state, *self._decode(chunks, lease_state), self)
+                yield from entries_of(chunk, values, epoch, state, lease.owner if lease else None)
 
 
-def _refusal(error: Exception) -> tuple[str, bytes]:
-    """A dead letter's reason and problem. The reason reaches logs, and the message may quote the payload."""
-    return f"the codec rejected it with {type(error).__name__}", packed_note("problem", reason_of(error))
+def _refusal(error: Exception) -> Cause:
+    """The reason reaches logs, so it leaves out the message, which may quote the payload."""
+    reason = f"the codec rejected it with {type(error).__name__}"
+    return Cause(reason, None, packed_note("problem", reason_of(error)))
 
 
-def _refusal_of(value: object) -> tuple[str, bytes] | None:
+def _refusal_of(value: object) -> Cause | None:
     return _refusal(value.error) if type(value) is Undecodable else None

@@ -11,11 +11,11 @@ from spillq._buffer.api.lease import Lease
 from spillq._buffer.api.opening import open_engine
 from spillq._buffer.operations import browsing, closing, pushing, taking
 from spillq._buffer.state.keys import handle_of
-from spillq._buffer.state.leases import LeaseState
 from spillq._clock import Clock
 from spillq._config import ConfigSource, arguments_from
 from spillq._format.chunk import ENTRY_OVERHEAD, Meta, entry_cost
 from spillq._format.payload import decode
+from spillq._platform.waking import ThreadWaker, complete
 from spillq._records import (
     NO_LOSSES,
     Codec,
@@ -53,10 +53,7 @@ class RetryBuffer(BufferBase[T]):
         **settings: Unpack[BufferOptions],
     ) -> None:
         options = dict(settings) if directory is None else {**settings, "directory": directory}
-        self._attach(
-            open_engine(options, store, in_memory=False, codec=codec, on_drop=on_drop, clock=clock), codec
-        )
-        self._close_when_collected()
+        self._open(open_engine(options, store, codec, on_drop, clock, in_memory=False), codec)
 
     @classmethod
     def in_memory(
@@ -69,10 +66,7 @@ class RetryBuffer(BufferBase[T]):
     ) -> Self:
         """A buffer with no disk tier. It touches no file, and drops what would have spilled."""
         buffer = cls.__new__(cls)
-        buffer._attach(
-            open_engine(settings, None, in_memory=True, codec=codec, on_drop=on_drop, clock=clock), codec
-        )
-        buffer._close_when_collected()
+        buffer._open(open_engine(settings, None, codec, on_drop, clock, in_memory=True), codec)
         return buffer
 
     @classmethod
@@ -205,13 +199,7 @@ class RetryBuffer(BufferBase[T]):
 
     def pop_many(self, count: int, order: Order = "memory_first") -> list[T]:
         """Remove and return up to `count` payloads."""
-        request, single = request_of(count, None, order), count == 1
-        while chunks := self._engine.run(
-            self._pop(lease_state := LeaseState(), request, waiting=True), open_fast_path=single
-        ):
-            if values := self._decode_popped(chunks, lease_state, waiting=True, single=single):
-                return values
-        return []
+        return complete(self._pop_many(ThreadWaker(), count, order, waiting=True))
 
     def lease(
         self,
@@ -232,12 +220,7 @@ class RetryBuffer(BufferBase[T]):
         are queued or delayed. What is not settled within `expires_after` goes back by itself.
         """
         request = request_of(batch_entries, batch_bytes, order, wait, same_attrs=same_attrs)
-        while True:
-            lease_state = LeaseState(owner)
-            chunks = self._engine.run(self._lease(lease_state, request, expires_after, ids))
-            lease: Lease[T] = self._wrap(Lease, lease_state, chunks)
-            if lease.payloads or not chunks or ids is not None:
-                return lease
+        return complete(self._lease(Lease, ThreadWaker(), request, expires_after, ids, owner))
 
     def entries(self, state: EntryState | None = None) -> Iterator[Entry[T]]:
         """Iterate over the pending entries, oldest first, or over those in one state, without taking them."""

@@ -6,8 +6,7 @@ from typing import Any, Generic, TypeVar, cast
 from spillq._buffer.api.arguments import Part, ids_of
 from spillq._buffer.operations import browsing, dead_letters
 from spillq._buffer.runtime.engine import Engine
-from spillq._buffer.state.jobs import Steps
-from spillq._buffer.state.state import State
+from spillq._buffer.state import State, Steps
 from spillq._format.chunk import Chunk, Position
 from spillq._format.dead_record import unpack_dead_record
 from spillq._format.entries import entries_of, readable_payloads_of

@@ -5,18 +5,10 @@ from itertools import chain
 from types import TracebackType
 from typing import Generic, Self, TypeVar
 
-from spillq._buffer.api.arguments import (
-    Part,
-    ids_of,
-    lifetime,
-    packed_note,
-    reason_of,
-    status_of,
-)
+from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, reason_of, status_of
+from spillq._buffer.api.base import BufferBase
 from spillq._buffer.operations import settling
-from spillq._buffer.runtime.engine import Engine
-from spillq._buffer.state.jobs import Steps
-from spillq._buffer.state.leases import LeaseState
+from spillq._buffer.state import Cause, LeaseState, Steps
 from spillq._format.chunk import Chunk
 from spillq._format.entries import entries_of
 from spillq._format.payload import attrs_of
@@ -31,20 +23,12 @@ T = TypeVar("T")
 class LeaseBase(Generic[T]):
     """A lease's contents, and its operations as steps for a thread or an event loop to run."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        lease_state: LeaseState,
-        chunks: list[Chunk],
-        values: list[list[T]],
-        keep_open: object,
-    ) -> None:
-        self._engine = engine
-        self._state = engine.state
+    def __init__(self, buffer: BufferBase[T], lease_state: LeaseState, chunks: list[Chunk]) -> None:
+        self._buffer = buffer  # which closes itself once nothing refers to it
+        self._engine = buffer._engine
+        self._state = self._engine.state
         self._lease_state = lease_state
-        self._chunks = chunks
-        self._values = values
-        self._keep_open = keep_open  # the buffer, which closes itself once nothing refers to it
+        self._chunks, self._values = _, values = buffer._decode(chunks, lease_state)
         self.payloads: list[T] = list(chain.from_iterable(values)) if len(values) != 1 else values[0][:]
 
     @cached_property
@@ -84,40 +68,36 @@ class LeaseBase(Generic[T]):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} entries, {self.unsettled} unsettled>"
 
-    def _own_lease_state(self) -> LeaseState:
-        # In a forked child the entries are the parent's, and settling them does nothing.
+    def _own(self) -> LeaseState:
+        """In a forked child the entries are the parent's, and settling them does nothing."""
         return self._lease_state if self._state is self._engine.state else LeaseState()
 
     def _ack(self, entries: Part) -> Steps[int]:
-        return settling.ack(self._engine.state, self._own_lease_state(), ids_of(entries))
+        return settling.ack(self._engine.state, self._own(), ids_of(entries))
 
     def _fail(self, reason: object, retry_after: Duration | None, entries: Part) -> Steps[int]:
         delay = checked("retry_after", retry_after or 0, parse_duration)
-        return settling.fail(
-            self._engine.state, self._own_lease_state(), ids_of(entries), reason_of(reason), delay
-        )
+        return settling.fail(self._engine.state, self._own(), ids_of(entries), reason_of(reason), delay)
 
     def _dead_letter(
         self, reason: object, status: int | str | None, problem: object, entries: Part
     ) -> Steps[int]:
-        verdict = reason_of(reason), status_of(status), packed_note("problem", problem)
-        return settling.dead_letter(self._engine.state, self._own_lease_state(), ids_of(entries), *verdict)
+        cause = Cause(reason_of(reason), status_of(status), packed_note("problem", problem))
+        return settling.dead_letter(self._engine.state, self._own(), ids_of(entries), cause)
 
     def _save_progress(self, entry: Entry[T] | str, value: object) -> Steps[bool]:
         entry_id = entry if isinstance(entry, str) else entry.id
         return settling.save_progress(
-            self._engine.state, self._own_lease_state(), entry_id, packed_note("progress", value)
+            self._engine.state, self._own(), entry_id, packed_note("progress", value)
         )
 
     def release(self, *, entries: Part = None) -> int:
         """Put entries back in their old place, with no attempt charged. This never waits."""
-        return self._engine.call(settling.release, self._own_lease_state(), ids_of(entries))
+        return self._engine.call(settling.release, self._own(), ids_of(entries))
 
     def extend(self, expires_after: Duration | None) -> bool:
         """Restart the lease's time. False if it holds nothing any more. This never waits."""
-        return self._engine.call(
-            settling.extend, self._own_lease_state(), lifetime("expires_after", expires_after)
-        )
+        return self._engine.call(settling.extend, self._own(), lifetime("expires_after", expires_after))
 
 
 class Lease(LeaseBase[T]):

@@ -7,10 +7,10 @@ from typing import cast
 from msgspec.structs import replace
 
 from spillq._buffer.runtime.engine import Engine
-from spillq._buffer.state.stats import Report, decode_report
 from spillq._clock import Clock, SystemClock
 from spillq._config import gather, settings_from
 from spillq._errors import ConfigError, SpillqError, StoreError
+from spillq._format.report import Report, decode_report
 from spillq._platform.threads import Overdue, within
 from spillq._records import Drop
 from spillq._settings import BufferSettings, redact
@@ -24,11 +24,11 @@ _PATIENCE_FOR_KEY = 6  # time-outs, since giving up keeps the program from start
 def open_engine(
     options: Mapping[str, object],
     given_store: Store | str | None,
-    *,
-    in_memory: bool,
     codec: object,
     on_drop: Callable[[Drop], object] | None,
     clock: Clock | None,
+    *,
+    in_memory: bool,
 ) -> Engine:
     settings, given_store = _settings_and_store(options, given_store, in_memory=in_memory)
     if codec is not None and not all(callable(getattr(codec, name, None)) for name in ("encode", "decode")):

@@ -1,16 +1,12 @@
 """Admission: what fits, and how room is made for what does not. Every way in goes by these rules."""
 
 import math
-import time
 from enum import Enum, auto
 
 from msgspec import Struct
 
-from spillq._buffer.state import moves
-from spillq._buffer.state.disk_tier import SegmentState
-from spillq._buffer.state.jobs import Steps, Task, WriteReason
-from spillq._buffer.state.state import State
-from spillq._errors import BufferFull, EntryTooLarge, StoreError
+from spillq._buffer.state import SegmentState, State, Steps, Task
+from spillq._errors import BufferFull, EntryTooLarge
 from spillq._format.chunk import ENTRY_OVERHEAD, Chunk
 from spillq._records import DropReason
 
@@ -47,11 +43,10 @@ class Room(Struct, gc=False):
 
 def room_of(state: State, terms: Terms) -> Room:
     settings = state.settings
-    reserving = terms is _RESERVING and state.stored
     return Room(
         math.inf if settings.max_entries is None else settings.max_entries - state.pending,
-        settings.max_memory_bytes - state.memory_cost,
-        state.budget.most_unwritten_cost - state.live.unwritten_cost if reserving else math.inf,
+        settings.max_memory_bytes - state.overflow.memory_cost(),
+        state.overflow.disk_room() if terms is _RESERVING else math.inf,
     )
 
 
@@ -59,11 +54,11 @@ def check_size(state: State, size: int, cost: int) -> None:
     settings = state.settings
     if cost > settings.max_memory_bytes:
         limit = f"max_memory_bytes={settings.max_memory_bytes}, with its overhead of {cost - size}"
-    elif state.stored and size * 2 > settings.max_disk_bytes:
+    elif size > state.overflow.largest_payload:
         limit = f"half of max_disk_bytes={settings.max_disk_bytes}"
     else:
         return
-    state.ledger.refused += 1
+    state.ledger.count_refused(1)
     raise EntryTooLarge(f"an entry of {size} bytes exceeds {limit}; split it, or raise the limit")
 
 
@@ -77,13 +72,13 @@ def limit_in_the_way(state: State, room: Room, entries: int, cost: int) -> str |
     """The limit that only a consumer can make room under, where nothing may be dropped."""
     if entries > room.entries:
         return f"max_entries={state.settings.max_entries} is reached"
-    if not state.stored and cost > room.memory + state.dead.memory.cost:
+    if cost > room.memory + state.overflow.freeable_cost():
         return f"max_memory_bytes={state.settings.max_memory_bytes} is reached"
     return None
 
 
 def refuse(state: State, why: str) -> BufferFull:
-    state.ledger.refused += 1
+    state.ledger.count_refused(1)
     return BufferFull(f"the buffer is full: {why}")
 
 
@@ -104,56 +99,26 @@ def make_room(
             pass
         elif entries > room.entries and (unread := _drop_oldest(state, entries - room.entries, may_load)):
             may_load = not (yield from state.jobs.wait_for(Task.LOAD, state.live, unread, None)).error
-        elif not state.stored:
-            state.shed_memory(cost)
-            return
         elif cost > room.disk:
             error = (yield from state.jobs.wait_for(Task.RESERVE, cost)).error
             full = error is not None and cost > room_of(state, terms).disk and str(error)
         elif check_only or (not spill_to and cost <= room.memory):
             return
         else:
-            spill_to, error = yield from _spill(state, spill_to or _spill_point(state, cost), dropping)
+            spill_to, error = yield from state.overflow.free_memory(cost, spill_to, dropping)
             if error and not dropping and cost > room_of(state, terms).memory:
                 full = f"memory is full and cannot spill: {error}"
         if full:
             yield from _wait_or_refuse(state, deadline, full)
 
 
-def _spill_point(state: State, cost: int) -> int:
-    """The end of a spill that frees the flush ratio's share of memory, or more if `cost` needs it."""
-    limit = state.settings.max_memory_bytes
-    excess = state.memory_cost + cost - limit
-    return state.live.spill_point(max(excess, math.ceil(state.settings.flush_ratio * limit)))
-
-
-def _spill(state: State, end: int, dropping: bool) -> Steps[tuple[int, StoreError | None]]:
-    """Take one step of a spill. Return its end, or 0 once it is over, and why it fell short."""
-    log, error = state.live, None
-    if end > log.written:
-        state.jobs.outrun_at = time.monotonic()
-        reason = WriteReason.SPILL if dropping else WriteReason.COPY
-        if not (error := (yield from state.jobs.wait_for(Task.WRITE, reason)).error):
-            return end, None
-    elif log.may_lack_copies:
-        yield from state.jobs.wait_for(Task.RECOPY)
-    state.spill(log, end, dropping=dropping)
-    if error and dropping:
-        moves.drop_unwritten(state, log, end)
-    return 0, error or (state.lack_of_copies() if log.resident < end else None)
-
-
 def _wait_or_refuse(state: State, deadline: float, why: str) -> Steps[None]:
     if state.now >= deadline:
         raise refuse(state, why)
     # Another blocked push's try wakes this one too; trying again for that would keep both busy.
-    until, seen = min(deadline, state.now + _RECHECK), _fullness(state)
-    while state.now < until and _fullness(state) == seen:
+    until, seen = min(deadline, state.now + _RECHECK), state.fullness()
+    while state.now < until and state.fullness() == seen:
         yield until
-
-
-def _fullness(state: State) -> tuple[int, ...]:
-    return state.pending, state.memory_cost, state.dead.entries, state.budget.used, state.closing
 
 
 def _drop_oldest(state: State, surplus: float, may_load: bool) -> SegmentState | None:

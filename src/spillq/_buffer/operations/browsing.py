@@ -4,10 +4,8 @@ import heapq
 from typing import NamedTuple
 
 from spillq._buffer.operations.taking import look_up, pin
-from spillq._buffer.state.jobs import Steps, Task
-from spillq._buffer.state.leases import LeaseState
-from spillq._buffer.state.log import Log
-from spillq._buffer.state.state import Pin, State
+from spillq._buffer.state import LeaseState, Log, State, Steps, Task
+from spillq._buffer.state.segments import Pin
 from spillq._format.blocks import unsettled_parts
 from spillq._format.chunk import Chunk, Position, Run, position_of
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from spillq._buffer.operations.admission import Terms, check_size, make_room
+from spillq._buffer.operations.closing import sync_settled
 from spillq._buffer.operations.taking import await_merge, locate
-from spillq._buffer.state import moves
-from spillq._buffer.state.jobs import Steps, Task
-from spillq._buffer.state.state import State
+from spillq._buffer.state import State, Steps, Task
 from spillq._errors import BufferFull, EntryTooLarge, SpillqError
 from spillq._format.chunk import PACKED, Chunk, Position
 from spillq._records import DropReason
@@ -25,17 +24,12 @@ def begin(state: State) -> Steps[Position]:
     """Take hold of the lane's dead letters until `end`, and return the position after the last."""
     state.ensure_open()
     yield from await_merge(state)
-    state.dead_readers += 1
-    if state.shared and (error := (yield from state.jobs.wait_for(Task.CLAIM, True)).error):
-        state.dead_readers -= 1
-        raise error
+    yield from state.ownership.hold_dead_letters()
     return state.run, state.dead.next_seq
 
 
 def end(state: State) -> Steps[None]:
-    state.dead_readers = max(state.dead_readers - 1, 0)
-    if state.shared and not state.closing:
-        yield from state.jobs.wait_for(Task.COMMIT)
+    yield from state.ownership.release_dead_letters()
 
 
 def purge(state: State, positions: Sequence[Position]) -> Steps[Progress]:
@@ -44,7 +38,7 @@ def purge(state: State, positions: Sequence[Position]) -> Steps[Progress]:
         if part := (yield from locate(state, state.dead, position)):
             state.evict(state.dead, part, DropReason.PURGED)
             count += 1
-    yield from state.settle_if_writing_through()
+    yield from sync_settled(state)
     return Progress(count)
 
 
@@ -56,10 +50,10 @@ def requeue(state: State, positions: Sequence[Position]) -> Steps[Progress]:
         first = state.live.next_seq
         moved, problem = yield from _requeue_some(state, waiting)
         if moved and (failure := (yield from _commit(state))):
-            moved, problem = moved - moves.undo(state, state.live, first, state.live.next_seq), failure
+            moved, problem = moved - state.moves.undo(state.live, first, state.live.next_seq), failure
         count += moved
     if problem:
-        state.warnings.append(f"not all dead letters were requeued, and the rest stay as they are: {problem}")
+        state.outbox.warn(f"not all dead letters were requeued, and the rest stay as they are: {problem}")
     return Progress(count, stopped=problem is not None)
 
 
@@ -71,14 +65,14 @@ def _requeue_some(state: State, waiting: deque[Position]) -> Steps[tuple[int, Sp
             if revived := (yield from _requeue_one(state, waiting.popleft())):
                 count, cost = count + 1, cost + revived.cost
         except EntryTooLarge as error:
-            state.warnings.append(f"a dead letter was not requeued: {error}")
+            state.outbox.warn(f"a dead letter was not requeued: {error}")
         except BufferFull as error:
             return count, error
     return count, None
 
 
 def _commit(state: State) -> Steps[SpillqError | None]:
-    return (yield from state.jobs.wait_for(Task.COMMIT, insist=True)).error if state.stored else None
+    return (yield from state.jobs.wait_for(Task.COMMIT, insist=True)).error
 
 
 def _requeue_one(state: State, position: Position) -> Steps[Chunk | None]:
@@ -89,12 +83,9 @@ def _requeue_one(state: State, position: Position) -> Steps[Chunk | None]:
         revived = Chunk(state.run, 0, part.payloads, [meta], part.times)
         check_size(state, revived.size, revived.cost)
         # With no disk tier it already has its memory, and making room would drop dead letters.
-        yield from make_room(state, 1, revived.cost if state.stored else 0, state.now, Terms.MEMORY_ONLY)
+        cost = revived.cost if state.overflow.has_disk else 0
+        yield from make_room(state, 1, cost, state.now, Terms.MEMORY_ONLY)
         if isinstance(state.dead.find(*position), Chunk):
-            seq, _ = state.append(state.live, part.payloads, [meta], revived.cost)
-            state.index_keys(Chunk(state.run, seq, part.payloads, [meta], part.times))
-            state.requeued_to = seq + 1
-            state.dead.remove(part)
-            moves.begin(state, state.dead, part, seq)
+            state.moves.requeue(part, meta, revived.cost)
             return revived
     return None

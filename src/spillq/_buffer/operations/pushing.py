@@ -1,9 +1,9 @@
 """The operations that add entries."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from itertools import accumulate
 
-from spillq._buffer.operations import closing
 from spillq._buffer.operations.admission import (
     Terms,
     check_size,
@@ -14,43 +14,43 @@ from spillq._buffer.operations.admission import (
     room_of,
     terms_of,
 )
-from spillq._buffer.state.disk_tier import SegmentState
-from spillq._buffer.state.jobs import Steps, Task
-from spillq._buffer.state.log import Outcome
-from spillq._buffer.state.state import State
+from spillq._buffer.state import Outcome, SegmentState, State, Steps, Task
 from spillq._errors import BufferClosed, BufferFull, EntryTooLarge, StoreError
-from spillq._format.chunk import ENTRY_OVERHEAD, Chunk, Meta, entry_cost, weigh
-from spillq._records import DropReason, PushManyResult, PushResult
+from spillq._format.chunk import ENTRY_OVERHEAD, Meta, Position, entry_cost, weigh
+from spillq._records import PushManyResult, PushResult, entry_id
 
 
 def push(
-    state: State, data: bytes, meta: Meta | None, wait: float | None, *, or_in_memory: bool = False
+    state: State,
+    data: bytes,
+    meta: Meta | None,
+    wait: float | None,
+    or_in_memory: bool = False,
+    on_pending: Callable[[Position, str], object] | None = None,
 ) -> Steps[PushResult]:
+    """`on_pending` gets the entry's position and id at once, since it may leave before the push ends."""
     state.ensure_open()
     cost = entry_cost(data, meta)
     check_size(state, len(data), cost)
     key = meta.key if meta else b""
-    if key and state.unindexed:
+    if key and state.segments.unindexed:
         yield from state.jobs.wait_for(Task.KEYS)
     holder = key and state.holder_of(key)
-    if (
-        holder
-        and isinstance(segment := state.live.find(*holder), SegmentState)
-        and segment.next_time <= state.cutoff
-    ):
-        yield from state.jobs.wait_for(
-            Task.LOAD, state.live, segment, holder[1]
-        )  # it may have expired unseen
+    segment = holder and state.live.find(*holder)
+    if holder and isinstance(segment, SegmentState) and segment.next_time <= state.cutoff:
+        yield from state.jobs.wait_for(Task.LOAD, state.live, segment, holder[1])  # which may expire it
         holder = state.holder_of(key)
     if not holder:
         yield from make_room(state, 1, cost, deadline_of(state, wait), terms_of(state))
         holder = key and state.holder_of(key)  # another thread may have pushed it meanwhile
     if holder:
-        state.ledger.duplicates += 1
-        name, seqs = state.origins.id_parts(*holder), range(0)
+        state.ledger.count_duplicate()
+        name, seqs = state.segments.origins.id_parts(*holder), range(0)
     else:
-        seq = state.push(data, meta)
+        seq = state.admit(data, meta)
         name, seqs = (state.run.id, seq), range(seq, seq + 1)
+    if on_pending:
+        on_pending(holder or (state.run, seqs.start), entry_id(*name))
     if state.write_through:
         yield from _write_through(state, seqs, or_in_memory)
     return PushResult(*name, bool(holder), dropped=state.ledger.take_unreported())
@@ -58,11 +58,11 @@ def push(
 
 def _write_through(state: State, seqs: range, or_in_memory: bool) -> Steps[None]:
     """Make new entries durable, or take them back and raise."""
-    state.ledger.undecided += len(seqs)
+    state.ledger.count_undecided(len(seqs))
     try:
         error = (yield from state.jobs.wait_for(Task.COMMIT)).error
     finally:
-        state.ledger.undecided -= len(seqs)
+        state.ledger.count_undecided(-len(seqs))
     if not (error := error or state.lack_of_copies(among=seqs)):
         if state.exiting:  # memory will not last, so an eviction has to count these as lost
             state.spill(state.live, seqs.stop, dropping=True)
@@ -72,14 +72,14 @@ def _write_through(state: State, seqs: range, or_in_memory: bool) -> Steps[None]
             state.evict(state.live, part, Outcome.TAKEN_BACK)
         raise StoreError(f"the push could not be made durable: {error}") from error
     if state.exiting:
-        yield from closing.empty_memory(state, dropping=True)
+        yield from state.overflow.flush(dropping=True)
 
 
 def offer(state: State, data: bytes, meta: Meta | None, wait: float | None) -> Steps[PushResult]:
     try:
         return (yield from push(state, data, meta, wait, or_in_memory=True))
     except (EntryTooLarge, BufferFull, BufferClosed):
-        _count_as_dropped(state, data, meta)
+        state.drop_offered(data, meta)
         return PushResult("", 0, dropped=state.ledger.take_unreported())
 
 
@@ -97,13 +97,6 @@ def check_unattended(state: State, data: bytes, meta: Meta | None, pending: int)
 def offer_unattended(state: State, data: bytes, meta: Meta | None) -> Steps[None]:
     """Finish a push that interrupted the buffer. Its caller has gone, so the next result has its losses."""
     state.ledger.report_again((yield from offer(state, data, meta, 0.0)).dropped)
-
-
-def _count_as_dropped(state: State, data: bytes, meta: Meta | None) -> None:
-    refused = Chunk(state.run._replace(id=""), 0, [data], [meta], [state.now])
-    state.ledger.pushed += 1
-    reason = DropReason.CLOSED if state.closing else DropReason.REFUSED
-    state.count_out(state.live, refused.totals, reason, [refused])
 
 
 def push_many(
@@ -127,8 +120,7 @@ def push_many(
             yield from make_room(state, len(payloads), cost, deadline, terms, check_only=True)
         for end, slice_cost in slices:
             yield from make_room(state, end - start, slice_cost, deadline, terms)
-            first, _ = state.append(state.live, payloads[start:end], metas[start:end], slice_cost)
-            state.ledger.count_pushed(end - start, slice_cost, state.now)
+            first = state.admit_many(payloads[start:end], metas[start:end], slice_cost)
             seqs.append(range(first, first + end - start))
             if state.write_through:
                 yield from _write_through(state, seqs[-1], or_in_memory)
@@ -136,7 +128,7 @@ def push_many(
     except (BufferFull, StoreError) as error:
         error.accepted = start
         if isinstance(error, BufferFull):
-            state.ledger.refused += len(payloads) - start - 1
+            state.ledger.count_refused(len(payloads) - start - 1)
         raise
     return PushManyResult(state.run.id, seqs, dropped=state.ledger.take_unreported())
 

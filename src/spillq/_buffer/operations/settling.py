@@ -2,21 +2,15 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
-from spillq._buffer.operations.taking import Request, bound_dead_letters, positions_of_ids, take
-from spillq._buffer.state import moves
-from spillq._buffer.state.jobs import Steps, Task
-from spillq._buffer.state.leases import LeaseState
-from spillq._buffer.state.log import Outcome
-from spillq._buffer.state.state import State
+from spillq._buffer.operations.closing import sync_settled
+from spillq._buffer.operations.taking import Request, positions_of_ids, take
+from spillq._buffer.state import Cause, LeaseState, Outcome, State, Steps, Task
 from spillq._errors import StoreError
-from spillq._format.chunk import ENTRY_OVERHEAD, Chunk, Meta, RetryState
-from spillq._format.dead_record import DeadRecord, pack_dead_record
+from spillq._format.chunk import Chunk, RetryState
 
 
 def select(state: State, lease: LeaseState, ids: Sequence[str] | None) -> list[Chunk]:
-    """The chunks that hold just these entries, of those that the grant still has."""
+    """The chunks that hold just these entries, of those that the lease still has."""
     if ids is None:
         return list(lease.unsettled.chunks)
     spans: list[tuple[Chunk, int, int]] = []
@@ -43,18 +37,18 @@ def _consume(state: State, lease: LeaseState, ids: Sequence[str] | None) -> int:
 
 def ack(state: State, lease: LeaseState, ids: Sequence[str] | None) -> Steps[int]:
     if count := _consume(state, lease, ids):
-        yield from state.settle_if_writing_through()
+        yield from sync_settled(state)
     return count
 
 
-def pop(state: State, lease: LeaseState, request: Request, *, waiting: bool) -> Steps[list[Chunk]]:
+def pop(state: State, lease: LeaseState, request: Request, waiting: bool) -> Steps[list[Chunk]]:
     """Both halves of a pop at once, where there is no codec to reject anything between them."""
     chunks = yield from take(state, lease, request, 0.0)  # what an interrupt leaves in it goes straight back
-    yield from finish_pop(state, lease, waiting=waiting)
+    yield from finish_pop(state, lease, waiting)
     return chunks
 
 
-def finish_pop(state: State, lease: LeaseState, *, waiting: bool) -> Steps[int]:
+def finish_pop(state: State, lease: LeaseState, waiting: bool) -> Steps[int]:
     """As `ack`, but it never raises: the caller would be left without entries that are gone."""
     count = _consume(state, lease, None)
     if count and state.write_through and waiting:
@@ -74,97 +68,49 @@ def release(state: State, lease: LeaseState, ids: Sequence[str] | None) -> int:
 def extend(state: State, lease: LeaseState, seconds: float) -> bool:
     if lease.unsettled.chunks:
         state.leases.set_expiry(lease, state.now + seconds)
-        state.changed = True
     return bool(lease.unsettled.chunks)
 
 
 def fail(state: State, lease: LeaseState, ids: Sequence[str] | None, error: str, delay: float) -> Steps[int]:
     parts = select(state, lease, ids)
     count, most = _count(parts), state.settings.max_attempts
-    state.ledger.failed_attempts += count
+    state.ledger.count_failed(count)
     for part in parts:
-        part.retry = RetryState(
-            part.retry.attempts + 1, error, state.now + delay if delay else 0.0, part.retry.progress
-        )
-        if most is not None and part.retry.attempts >= most:
-            _bury(state, lease, part, f"gave up after {part.retry.attempts} attempts: {error}", None, b"")
+        attempts, not_before = part.retry.attempts + 1, state.now + delay if delay else 0.0
+        retry = RetryState(attempts, error, not_before, part.retry.progress)
+        if most is not None and attempts >= most:
+            cause = Cause(f"gave up after {attempts} attempts: {error}")
+            state.moves.bury(lease, part, cause, retry)
         else:
-            state.live.save_retry_state(part)
-            state.release(lease, [part])
-    yield from _after_burying(state)
+            state.retry_later(lease, part, retry)
+    yield from state.overflow.bound_dead_letters()
+    yield from sync_settled(state)
     return count
 
 
-def dead_letter(
-    state: State,
-    lease: LeaseState,
-    ids: Sequence[str] | None,
-    reason: str,
-    status: int | str | None,
-    problem: bytes,
-) -> Steps[int]:
+def dead_letter(state: State, lease: LeaseState, ids: Sequence[str] | None, cause: Cause) -> Steps[int]:
     parts = select(state, lease, ids)
     for part in parts:
-        _bury(state, lease, part, reason, status, problem)
-    yield from _after_burying(state)
+        state.moves.bury(lease, part, cause, part.retry)
+    yield from state.overflow.bound_dead_letters()
+    yield from sync_settled(state)
     return _count(parts)
 
 
-def bury_undecodable(
-    state: State, lease: LeaseState | None, part: Chunk, reason: str, problem: bytes
-) -> None:
-    """Make dead letters of entries whose bytes are intact. With no grant, a pop has consumed them."""
+def bury_undecodable(state: State, lease: LeaseState | None, part: Chunk, cause: Cause) -> None:
+    """Make dead letters of entries whose bytes are intact. With no lease, a pop has consumed them."""
     if lease:
         for leased in select(state, lease, list(part.ids())):
-            _bury(state, lease, leased, reason, None, problem)
+            state.moves.bury(lease, leased, cause, leased.retry)
     else:
-        _bury_popped(state, part, reason, problem)
-    if not state.codec_has_refused:
-        state.codec_has_refused = True
-        state.warnings.append(f"an entry has become a dead letter, as will any like it: {reason}")
-    if not state.stored:
-        state.shed_memory(0)
-
-
-def _bury_popped(state: State, part: Chunk, reason: str, problem: bytes) -> None:
-    first = _add_dead_letters(state, part, reason, None, problem)
-    state.ledger.consumed -= len(part)
-    if part.epoch is not None and (segment := state.live.copy_of(part)):  # it was read from that segment
-        state.live.disk.unsettle(segment, part)
-        moves.begin(state, state.live, part, first)
-    else:
-        state.count_out(state.live, part.totals, Outcome.DEAD, ())
-
-
-def _bury(
-    state: State, lease: LeaseState, part: Chunk, reason: str, status: int | str | None, problem: bytes
-) -> None:
-    first = _add_dead_letters(state, part, reason, status, problem)
-    state.leases.remove(lease, part)
-    moves.begin(state, state.live, part, first)
-
-
-def _add_dead_letters(
-    state: State, part: Chunk, reason: str, status: int | str | None, problem: bytes
-) -> int:
-    """Return the number of the first."""
-    epoch, first = state.epoch if part.epoch is None else part.epoch, state.dead.next_seq
-    for index, entry_id in enumerate(part.ids(), part.start - part.base):
-        created_at, retry = part.times[index] + epoch, part.retry
-        dead_record = DeadRecord(entry_id, created_at, retry.attempts, retry.error, reason, status, problem)
-        meta = replace(part.metas[index] or Meta(False), dead_record=pack_dead_record(dead_record))
-        data = part.payloads[index]
-        state.append(state.dead, [data], [meta], len(data) + ENTRY_OVERHEAD)
-    return first
-
-
-def _after_burying(state: State) -> Steps[None]:
-    yield from bound_dead_letters(state)
-    yield from state.settle_if_writing_through()
+        state.moves.bury_popped(part, cause)
+    warning = f"an entry has become a dead letter, as will any like it: {cause.reason}"
+    state.outbox.warn_sparingly("codec", warning, state.now)
+    state.overflow.rebalance()
 
 
 def save_progress(state: State, lease: LeaseState, entry: str, progress: bytes) -> Steps[bool]:
-    if not (parts := select(state, lease, [entry])) or not state.stored:
+    if not (parts := select(state, lease, [entry])) or not state.overflow.has_disk:
         return _set_progress(state, lease, entry, progress)
     budget, earlier = state.budget, parts[0].retry.progress
     room = 2 * max(len(progress) - len(earlier), 0)  # marks are replaced by way of a copy
@@ -174,12 +120,12 @@ def save_progress(state: State, lease: LeaseState, entry: str, progress: bytes) 
         raise StoreError(f"the disk limit of {budget.limit} bytes leaves no room for this progress")
     if not _set_progress(state, lease, entry, progress):
         return False
-    budget.promised += room
+    budget.promise(room)
     try:
         error = (yield from state.jobs.wait_for(Task.COMMIT)).error
     finally:
-        budget.promised -= room
-    budget.used += room  # an upper bound, until the next measurement
+        budget.promise(-room)
+    budget.charge(room)
     if not error and not all(map(state.live.copy_of, select(state, lease, [entry]))):
         error = StoreError(f"the entry is only in memory: the disk limit of {budget.limit} bytes is reached")
     if error:
@@ -191,10 +137,5 @@ def save_progress(state: State, lease: LeaseState, entry: str, progress: bytes) 
 def _set_progress(state: State, lease: LeaseState, entry: str, progress: bytes) -> bool:
     parts = select(state, lease, [entry])
     for part in parts:
-        part.retry = replace(part.retry, progress=progress)
-        expires_at = lease.expires_at
-        state.leases.remove(lease, part)
-        state.leases.add(lease, part)
-        state.leases.set_expiry(lease, expires_at)
-        state.live.save_retry_state(part)
+        state.save_progress(lease, part, progress)
     return bool(parts)

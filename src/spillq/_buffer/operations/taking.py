@@ -4,16 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from spillq._buffer.state import moves
-from spillq._buffer.state.disk_tier import SegmentState
-from spillq._buffer.state.jobs import Steps, Task
-from spillq._buffer.state.leases import LeaseState
-from spillq._buffer.state.log import Log
-from spillq._buffer.state.state import Pin, State
+from spillq._buffer.operations.closing import sync_settled
+from spillq._buffer.state import LeaseState, Log, SegmentState, State, Steps, Task
+from spillq._buffer.state.overflow import UNWRITTEN_DEAD
+from spillq._buffer.state.segments import Pin
 from spillq._format.chunk import Chunk, Position
 from spillq._records import DropReason
 
-_UNWRITTEN_DEAD = 4 << 20  # memory that dead letters may take while they wait for the disk
 RETRY_READ = 0.5  # seconds before a store that failed to be read is asked again
 
 
@@ -29,8 +26,8 @@ def position_of_id(state: State, entry_id: str) -> Position | None:
     run_id, _, number = str(entry_id).rpartition("-")
     if not number.isdecimal() or len(number) >= 20:
         return None
-    run = state.runs.get(run_id)
-    return state.origins.position_of(run_id, int(number)) or (run and (run, int(number)))
+    run = state.segments.runs.get(run_id)
+    return state.segments.origins.position_of(run_id, int(number)) or (run and (run, int(number)))
 
 
 def positions_of_ids(state: State, ids: Iterable[str]) -> list[Position]:
@@ -39,20 +36,19 @@ def positions_of_ids(state: State, ids: Iterable[str]) -> list[Position]:
 
 
 def await_merge(state: State) -> Steps[None]:
-    while state.merging and not (yield from state.jobs.wait_for(Task.MEASURE)).error:
+    while state.segments.merging and not (yield from state.jobs.wait_for(Task.MEASURE)).error:
         pass
 
 
 def pin(state: State) -> Steps[Pin]:
     yield from await_merge(state)
-    state.pins.add(pinned := Pin())
-    return pinned
+    return state.segments.pin()
 
 
 def look_up(state: State, ids: Sequence[str]) -> Steps[tuple[list[Position], Pin]]:
     """As `positions_of_ids`, for ids that may be anywhere. The positions hold for as long as the pin."""
     pinned = yield from pin(state)
-    if state.origins.unread:
+    if state.segments.origins.unread:
         positions = (position_of_id(state, entry_id) for entry_id in ids)
         known = all(it and (it[0] is state.run or state.live.disk.find(*it)) for it in positions)
         if not known and (error := (yield from state.jobs.wait_for(Task.ORIGINS)).error):
@@ -60,26 +56,16 @@ def look_up(state: State, ids: Sequence[str]) -> Steps[tuple[list[Position], Pin
     return positions_of_ids(state, ids), pinned
 
 
-def bound_dead_letters(state: State) -> Steps[None]:
-    """Wait for the disk if too many dead letters are in memory."""
-    log = state.dead
-    if not state.stored:
-        state.shed_memory(0)
-    elif log.memory.cost > _UNWRITTEN_DEAD and (yield from state.jobs.wait_for(Task.SETTLE)).error:
-        moves.drop_unwritten(state, log, log.spill_point(log.memory.cost - _UNWRITTEN_DEAD // 2))
-
-
 def begin_consuming(state: State) -> Steps[None]:
     state.ensure_open()
-    if state.dead.unwritten_cost > _UNWRITTEN_DEAD:  # those that a codec refused
-        yield from bound_dead_letters(state)
-    first_time, state.consumed_at = state.consumed_at is None, state.now
-    if first_time and state.claimable and not state.shared:
+    if state.dead.unwritten_cost > UNWRITTEN_DEAD:  # those that a codec refused
+        yield from state.overflow.bound_dead_letters()
+    if state.ownership.note_demand():
         yield from state.jobs.wait_for(Task.CLAIM, False)
 
 
 def take(state: State, lease: LeaseState, request: Request, expires_after: float) -> Steps[list[Chunk]]:
-    """Fill a grant from the front of the queue, and return its chunks."""
+    """Fill a lease from the front of the queue, and return its chunks."""
     try:
         yield from begin_consuming(state)
         deadline = state.now + request.wait
@@ -98,7 +84,7 @@ def take(state: State, lease: LeaseState, request: Request, expires_after: float
     except BaseException:
         state.release_all(lease)
         raise
-    if request.memory_first:  # a grant files its chunks oldest first
+    if request.memory_first:  # a lease files its chunks oldest first
         chunks.sort(key=lambda chunk: chunk.run is not state.run or chunk.start < state.live.resident)
     return chunks
 
@@ -114,19 +100,17 @@ def _fill(
     state: State, lease: LeaseState, request: Request, *, first_look: bool, readable: bool
 ) -> Steps[bool]:
     """Take what can be had without waiting for a push. Return False if the store failed."""
-    log, taken = state.live, lease.unsettled
+    log, taken, ownership, memory_first = state.live, lease.unsettled, state.ownership, request.memory_first
     may_claim = readable
     attrs = None
     while taken.entries < request.entries and not state.closing:
         if state.settings.max_age is not None:
             state.expire()
-        front = log.front(memory_first=request.memory_first)
+        front = log.front(memory_first=memory_first)
         if isinstance(front, SegmentState) and not readable:
-            if not state.shared:
-                break
-            front = log.memory.first_ready()  # a server that is down must not hold up memory
+            front = ownership.front_without_store()
         idle = first_look and not taken.chunks
-        if state.shared and may_claim and _should_claim(state, front, request, idle=idle):
+        if may_claim and ownership.should_claim(front, memory_first=memory_first, idle=idle):
             job = yield from state.jobs.wait_for(Task.CLAIM, False)
             may_claim, readable = bool(job.result), not job.error
         elif front is None:
@@ -150,26 +134,6 @@ def _fill(
             if not whole:
                 break
     return readable
-
-
-def _should_claim(state: State, front: Chunk | SegmentState | None, request: Request, *, idle: bool) -> bool:
-    """Whether a shared store may have entries that come before the front."""
-    if front is None:
-        return state.claimable or idle
-    if not state.claimable:
-        return False
-    if isinstance(front, SegmentState):
-        return not (front.claimed or _has_claimed_past(state, front))
-    if front.run is state.run and state.live.memory.find(front.start):
-        return not request.memory_first
-    segment = state.live.disk.find(front.run, front.start)
-    return not (segment and (segment.claimed or _has_claimed_past(state, segment)))
-
-
-def _has_claimed_past(state: State, segment: SegmentState) -> bool:
-    """A run's segments are claimed in order, so none that comes before this one is still free."""
-    later = state.live.disk.after(segment.run, segment.end)
-    return bool(later and later.run == segment.run and later.claimed)
 
 
 def locate(state: State, log: Log, position: Position) -> Steps[Chunk | None]:
@@ -202,5 +166,5 @@ def discard(state: State, entry_id: str) -> Steps[bool]:
     part = (yield from locate(state, state.live, positions[0])) if positions else None
     if part:
         state.evict(state.live, part, DropReason.DISCARDED)
-        yield from state.settle_if_writing_through()
+        yield from sync_settled(state)
     return part is not None

@@ -6,8 +6,9 @@ from contextlib import suppress
 from threading import TIMEOUT_MAX
 
 from spillq._buffer.runtime.fast_path import FastPath
-from spillq._buffer.state.state import Loss, State
-from spillq._format.entries import drop_of
+from spillq._buffer.state import State
+from spillq._buffer.state.outbox import Loss
+from spillq._format.entries import LostEntries
 from spillq._platform import lifecycle
 from spillq._platform.threads import RLock, Thread
 from spillq._records import Drop
@@ -42,7 +43,7 @@ class Callbacks:
             self._ask_again()
 
     def run_in_background(self) -> None:
-        if not (self._state.losses or self._state.warnings):
+        if not (self._state.outbox.losses or self._state.outbox.warnings):
             return
         self._missed = True
         if not self._started:
@@ -92,7 +93,7 @@ class Callbacks:
         return True
 
     def _run_due(self) -> None:
-        losses, warnings = self._fast_path.locked(self._state.take_untold)
+        losses, warnings = self._fast_path.locked(self._state.outbox.take_untold)
         for loss in losses:
             self._report(loss)
         for warning in warnings:
@@ -100,8 +101,9 @@ class Callbacks:
 
     def _report(self, loss: Loss) -> None:
         assert self._on_drop
+        counts = loss.totals.entries, loss.totals.events, loss.totals.bytes
         try:
-            self._on_drop(drop_of(loss))
+            self._on_drop(Drop(loss.reason, *counts, LostEntries(loss.chunks), loss.dead))
         except Exception:
             if not self._has_raised:
                 self._has_raised = True

@@ -13,15 +13,15 @@ from msgspec import Struct
 from spillq._buffer.operations import closing
 from spillq._buffer.runtime.callbacks import Callbacks, logger
 from spillq._buffer.runtime.fast_path import FastPath
-from spillq._buffer.state.jobs import Steps, Task, WriteReason
+from spillq._buffer.state import State, Steps, Task, WriteReason
 from spillq._buffer.state.repair import repair
-from spillq._buffer.state.state import State
-from spillq._buffer.state.stats import Report
 from spillq._buffer.worker.loop import Worker
-from spillq._clock import Clock, Signal
+from spillq._clock import Clock
 from spillq._errors import SpillqError
+from spillq._format.report import Report
 from spillq._platform import lifecycle, sigterm
 from spillq._platform.threads import Overdue, RLock, Thread, real_lock, within
+from spillq._platform.waking import ThreadWaker, Waker, complete
 from spillq._records import Drop, Losses
 from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher
@@ -29,10 +29,8 @@ from spillq._storage.protocol import Store
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
-Wake = Callable[[], object]
 
 _WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at whether the store hangs
-_ENDED = object()
 
 
 class Done(Struct, Generic[T]):
@@ -67,7 +65,7 @@ class Engine:
             self._callbacks.run()  # before the worker can, so that it is said by the time the buffer is open
             self._start_worker()
         lifecycle.register(self)
-        sigterm.register(self)
+        sigterm.register(self, wanted=settings.handle_sigterm)
 
     def _recover(self, worker: Worker) -> None:
         """On a disk that hangs, the buffer opens all the same, and gets its backlog when the disk answers."""
@@ -76,7 +74,7 @@ class Engine:
             with self._stepping:
                 worker.recover()
 
-        if self.state.shared:  # it may be down, so it waits for demand
+        if self.state.ownership.is_remote:  # it may be down, so it waits for demand
             return
         try:
             with suppress(Overdue):
@@ -94,25 +92,24 @@ class Engine:
         sigterm.unregister(self)
 
     def _begin_run(self) -> None:
-        self.state = State(self.settings, self.clock, os.urandom(10).hex(), stored=self.store is not None)
-        self.state.wants_losses = self._on_drop is not None
+        session = self.store.connect(self.settings.name) if self.store else None
+        run_id, wants_losses = os.urandom(10).hex(), self._on_drop is not None
+        self.state = State(self.settings, self.clock, run_id, session, wants_losses=wants_losses)
         if lifecycle.is_exiting():
             self.state.begin_exit()
         self.fast_path.reset(self.state)
         self.postponed: deque[Callable[[State], object]] = deque()
         self._torn = False  # a turn was cut short
-        self._waiters: dict[Wake, None] = {}
+        self._is_abandoned = False  # the worker is to close the buffer
+        self._waiters: dict[Waker, None] = {}
+        self._outlook: object = None  # as the waiters last saw it
         self._stepping = RLock()
-        self._wake_worker = Signal(real_lock())
+        self._wake_worker = ThreadWaker(real_lock())
         self._callbacks = Callbacks(self.state, self.fast_path, self._on_drop, self._wake_worker)
         self._closers = 0
         self._thread: Thread | None = None
         self._standby_thread: Thread | None = None
-        self._worker = None
-        if self.store:
-            self._worker = Worker(
-                self.state, self.store.connect(self.settings.name), self._cipher, self._turn
-            )
+        self._worker = session and Worker(self.state, partial(_WorkerTurn, self), session, self._cipher)
 
     def after_fork(self) -> None:
         """In the child: start empty. The thread and the run are begun by the first use."""
@@ -120,21 +117,16 @@ class Engine:
         self._begin_run()
         if budget.ceiling:
             self.state.budget.inherit(budget.limit, budget.ceiling)
-        self.state.closing = self.state.closed = closed
+        if closed:
+            self.state.finish_closing()
 
     def at_exit(self) -> None:
-        state = self.state
-        if (
-            self._thread
-            or state.live.memory.tail.payloads
-            or state.live.next_seq
-            or self.postponed
-            or state.late_pushes
-        ):
+        state, live = self.state, self.state.live
+        if self._thread or live.memory.tail.payloads or live.next_seq or self.postponed or state.late_pushes:
             self.run(closing.prepare_for_exit(state))
             self._callbacks.finish()
         else:  # a forked child that has not used the buffer, though a later exit hook may
-            state.begin_exit()
+            self.fast_path.locked(state.begin_exit)
 
     def halt(self) -> None:
         if self.state.exiting and not self.state.jobs.is_hanging():
@@ -148,7 +140,7 @@ class Engine:
         return self._callbacks.are_running_here()
 
     def sync_soon(self) -> None:
-        self.postpone(lambda state: state.stored and state.jobs.ask(Task.FLUSH, WriteReason.COPY))
+        self.postpone(lambda state: state.jobs.ask(Task.FLUSH, WriteReason.COPY))
 
     def postpone(self, change: Callable[[State], object]) -> None:
         """Make a change at the start of the next turn. This takes no lock."""
@@ -157,8 +149,8 @@ class Engine:
         self._wake_worker()
 
     def postpone_push(self, steps: Steps[None]) -> None:
-        self.state.late_pushes.append(steps)
-        self.postpone(lambda state: None)  # shuts the window, and brings on a turn
+        self.state.admit_later(steps)
+        self.postpone(lambda state: None)  # shuts the fast path, and brings on a turn
 
     def call(self, action: Callable[[State, *Ts], T], *arguments: *Ts) -> T:
         """Run an operation that never waits: `action(state, *arguments)`."""
@@ -169,41 +161,39 @@ class Engine:
         yield  # makes this a generator, so that the action runs in its turn
 
     def run(self, steps: Steps[T], *, open_fast_path: bool = False) -> T:
-        """Run an operation to its end on this thread. With `quick_next`, open the window after it."""
-        wake = Signal()
-        try:
-            while not isinstance(outcome := self.advance(steps, wake, open_fast_path=open_fast_path), Done):
-                wake.wait(outcome)
-        except BaseException:
-            self.abandon(steps, wake)
-            raise
-        value: T = outcome.value
-        return value
+        return complete(self.drive(steps, ThreadWaker(), open_fast_path))
 
-    def advance(self, steps: Steps[T], wake: Wake, *, open_fast_path: bool = False) -> Done[T] | float:
-        """Give an operation one turn. Unless it is done, wait for `wake` or the returned real seconds.
-
-        `wake` may be called from any thread, with the lock held. A driver that gives up calls `abandon`.
-        """
-        state, fast_path = self.state, self.fast_path
+    async def drive(self, steps: Steps[T], waker: Waker, open_fast_path: bool = False) -> T:
+        """Give an operation turns until it ends. If it is cut short, it puts back whatever it had taken."""
+        fast_path = self.fast_path
         if fast_path.lock._is_owned():
             raise Interrupted("the buffer was called from a signal handler or finalizer that interrupted it")
         try:
-            outcome = fast_path.locked(self._take_turn, steps, wake, open_fast_path)
-        finally:
-            if state.losses or state.warnings:
-                self._callbacks.run()
-        if isinstance(outcome, Done):
-            return outcome
-        if outcome is not None:
-            return self.clock.timeout(outcome, wake)
+            while True:
+                outbox = self.state.outbox
+                try:
+                    outcome = fast_path.locked(self._take_turn, steps, waker, open_fast_path)
+                finally:
+                    if outbox.losses or outbox.warnings:
+                        self._callbacks.run()
+                if isinstance(outcome, Done):
+                    return outcome.value
+                await waker.wait(
+                    self._await_worker() if outcome is None else self.clock.timeout(outcome, waker)
+                )
+        except BaseException:
+            if not fast_path.lock._is_owned():
+                fast_path.locked(self._take_last_turn, steps, waker)
+            raise
+
+    def _await_worker(self) -> float:
         if self._worker and (self._worker.stopped or not self._thread or self._thread.is_current()):
             self._step(self._worker)  # there is nobody else to do it
         return _WORKER_CHECK
 
-    def _take_turn(self, steps: Steps[T], wake: Wake, open_fast_path: bool) -> Done[T] | float | None:
+    def _take_turn(self, steps: Steps[T], waker: Waker, open_fast_path: bool) -> Done[T] | float | None:
         if self._waiters:
-            self._waiters.pop(wake, None)
+            self._waiters.pop(waker, None)
         self._begin_turn()
         try:
             until = next(steps)
@@ -216,16 +206,13 @@ class Engine:
             raise
         finally:
             self._end_turn(by_user=True)
-        self._waiters[wake] = None
+        if not self._waiters:
+            self._outlook = self.state.outlook()
+        self._waiters[waker] = None
         return until
 
-    def abandon(self, steps: Steps[Any], wake: Wake) -> None:
-        """End an unfinished operation, which puts back whatever it had taken."""
-        if not self.fast_path.lock._is_owned():
-            self.fast_path.locked(self._take_last_turn, steps, wake)
-
-    def _take_last_turn(self, steps: Steps[Any], wake: Wake) -> None:
-        self._waiters.pop(wake, None)
+    def _take_last_turn(self, steps: Steps[Any], waker: Waker) -> None:
+        self._waiters.pop(waker, None)
         self._begin_turn()
         try:
             steps.close()
@@ -240,35 +227,29 @@ class Engine:
         if self.fast_path.is_open:
             self.fast_path.close(state)
         state.tick(self.clock.monotonic())
-        while state.late_pushes and next(state.late_pushes[0], _ENDED) is _ENDED:
-            state.late_pushes.popleft()
         while self.postponed:
             self.postponed.popleft()(state)
         self._torn = False
 
     def _end_turn(self, *, by_user: bool) -> None:
         state, worker = self.state, self._worker
-        if state.ledger.unwarned and state.now >= state.ledger.warn_at:
-            state.warnings.append(state.ledger.take_warning(state.now))
+        if state.ledger.unwarned:
+            state.outbox.warn_of_drops(state.ledger, state.now)
         if by_user:
             sigterm.watch()
         if worker and by_user and not state.closed:
             if worker.look_at == math.inf:
-                worker.look_at = state.now + state.write_delay
-                state.jobs.wants_worker = True
+                worker.look_soon()
+                state.jobs.wake_worker()
                 self._wake_standby()
             if state.jobs.wants_worker or (not state.jobs.error and state.should_write_ahead()):
                 if not self._thread:
                     self._start_worker()
                 self._wake_worker()
-        if state.changed:
-            for wake in self._waiters:
-                wake()
+        if self._waiters and state.outlook() != self._outlook:
+            for waker in self._waiters:
+                waker()
             self._waiters.clear()
-            state.changed = False
-
-    def _turn(self) -> "_WorkerTurn":
-        return _WorkerTurn(self)
 
     def _start_worker(self) -> None:
         lifecycle.watch_for_exit()
@@ -293,11 +274,11 @@ class Engine:
         while not worker.stopped and self.state is state:
             until = self._step(worker)
             self._callbacks.run_in_background()
-            if state.abandoned:
-                state.abandoned = False
+            if self._is_abandoned:
+                self._is_abandoned = False
                 self.run(closing.close(state))
             elif not state.jobs.wants_worker and not worker.stopped:
-                self._wake_worker.wait(self.clock.timeout(until, self._wake_worker))
+                self._wake_worker.block(self.clock.timeout(until, self._wake_worker))
         self._wake_standby()
         # A green thread lives on in a forked child, where the buffer is not its own.
         if self.state is state and not self._closers:
@@ -317,10 +298,10 @@ class Engine:
 
     def close_soon(self) -> None:
         """Have the worker close the buffer. This takes no lock, so finalizers and signal handlers may."""
-        self.state.abandoned = True
+        self._is_abandoned = True
         self._wake_worker()
         if not self._thread:
-            self.postpone(lambda state: state.stored or next(closing.close(state), None))
+            self.postpone(lambda state: self._worker or next(closing.close(state), None))
             self._unregister()
 
     def close(self) -> Losses:

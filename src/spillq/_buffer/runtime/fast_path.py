@@ -1,8 +1,8 @@
-"""The quick way in and out.
+"""The fast path in and out.
 
-A full turn costs several microseconds. So a push or pop ends its turn by opening a window: limits within
-which the next ones need only take the lock and touch a list. The next turn closes the window and does their
-bookkeeping in bulk, before anything can read it.
+A full turn costs several microseconds. So a push or pop ends its turn by opening the fast path: limits within
+which the next ones need only take the lock and touch a list. The next turn closes it and does their
+bookkeeping in bulk, before anything can read the state.
 """
 
 import math
@@ -11,16 +11,15 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
 from spillq._buffer.operations.admission import room_of, terms_of
+from spillq._buffer.state import Outcome, State
 from spillq._buffer.state.keys import KeyIndex
-from spillq._buffer.state.log import Outcome
-from spillq._buffer.state.state import State
 from spillq._format.chunk import Chunk, Meta
 from spillq._platform.threads import RLock
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-_TIME_STEP = 0.001  # pushes through one window share a time stamp, so it lasts no longer than this
+_TIME_STEP = 0.001  # pushes in one opening share a time stamp, so it lasts no longer than this
 _POLITE_TRIES = 50
 _SHUT: dict[str, tuple[Chunk, ...]] = {"memory_first": (), "oldest_first": ()}
 
@@ -95,7 +94,7 @@ class FastPath:
         log = state.live
         tail = log.memory.tail
         if tail.base + len(tail.payloads) > tail.end:
-            state.ledger.count_pushed(*state.count_appended(log, self.opened_at), self.opened_at)
+            state.admit_appended(self.opened_at)
         while self._open_fronts:
             chunk = self._open_fronts.pop()
             if (end := chunk.base + chunk.cursor) > chunk.start:
@@ -111,13 +110,13 @@ class FastPath:
             memory.close_tail()
         if not state.ledger.unreported:
             self._open_for_pushes(state)
-        if state.consumed_at is not None:
+        if state.ownership.consumed_at is not None:
             self._open_for_pops(state)
 
     def _open_for_pushes(self, state: State) -> None:
         memory, tail = state.live.memory, state.live.memory.tail
         room = min(room_of(state, terms_of(state)).cost, state.budget.block_cost - memory.tail_intake)
-        self.keys = None if state.unindexed else state.keys
+        self.keys = None if state.segments.unindexed else state.keys
         self.payloads, self.metas, self.next_seq = tail.payloads, tail.metas, tail.end
         self.opened_at, self.until = state.now, state.now + _TIME_STEP
         self.room = room
@@ -126,7 +125,7 @@ class FastPath:
         memory, disk = state.live.memory, state.live.disk.front()
         near = memory.ready.chunks[0] if memory.ready.chunks else memory.tail
         far = (disk,) if isinstance(disk, Chunk) else ()
-        unclaimed = state.shared and state.claimable  # the store may have older entries than all but these
+        unclaimed = state.ownership.may_miss_older
         if unclaimed and far:
             segment = state.live.disk.find(far[0].run, far[0].start)
             far = far if segment and segment.claimed else ()

@@ -47,7 +47,7 @@ class DiskBudget:
         self._highest = min(limit, self._settings.max_disk_bytes)
         self.ceiling = min(ceiling, self._settings.max_disk_bytes)
 
-    def update(self, usage: Usage) -> None:
+    def update(self, usage: Usage, unwritten_cost: int = 0) -> None:
         fraction, self._share = self._settings.max_disk_fraction, self._settings.max_disk_bytes
         self.used, self.free = usage.used, math.inf if usage.free is None else usage.free
         if fraction is not None and usage.free is not None:
@@ -59,6 +59,29 @@ class DiskBudget:
         self.limit = max(self._share, self.ceiling)
         self._highest = max(self._highest, self.limit)
         self._set_sizes()
+        if self.reserved and self.reserved > self.free:  # where its blocks could not be allocated
+            self.reserve(int(self.free), unwritten_cost)
+
+    def reserve(self, size: int, unwritten_cost: int = 0) -> None:
+        """Set the reservation, but keep the part of it that accepted entries count on."""
+        owed = bytes_for(unwritten_cost) if unwritten_cost else 0
+        self.reserved = max(size, owed if self.reserved is None else min(owed, self.reserved))
+
+    def stop_reserving(self) -> None:
+        self.reserved = None
+
+    def promise(self, change: int) -> None:
+        self.promised += change
+
+    def charge(self, size: int) -> None:
+        """Count bytes as used, until the next measurement."""
+        self.used += size
+
+    def count_written(self, size: int, unwritten_cost: int) -> None:
+        """Turn reserved room into used room."""
+        self.used += size
+        if self.reserved:
+            self.reserve(self.reserved - size, unwritten_cost)
 
     def lower_ceiling(self) -> None:
         """Follow a backlog that drains. What an eviction has just freed, here or elsewhere, stays ours."""

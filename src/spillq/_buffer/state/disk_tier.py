@@ -41,6 +41,9 @@ class SegmentState:
         self.damaged = False
         self.gone = False
 
+    def note_damage(self) -> None:
+        self.damaged = True
+
 
 def _start_of(segment: SegmentState) -> Position:
     return segment.run, segment.first
@@ -72,7 +75,7 @@ class DiskTier:
     def adopt(self, segment: SegmentState, now: float) -> None:
         self.add(segment)
         segment.claimed = True
-        self._store(segment, segment.live)
+        self._count_unloaded(segment, segment.live)
         self.offer_unsettled(segment, segment.first, segment.end, now)
         if not segment.live:
             self.drained[segment] = None
@@ -87,7 +90,7 @@ class DiskTier:
         for chunk in cached:
             self.cache.remove(chunk)
         stored = segment.unloaded
-        self._store(segment, NOTHING - stored)
+        self._count_unloaded(segment, NOTHING - stored)
         self.resize(segment, 0)
         self.segments.remove(segment)
         self.dirty.pop(segment, None)
@@ -147,6 +150,10 @@ class DiskTier:
         if segment.live.entries <= 0:
             self.drained[segment] = None
 
+    def take_dirty(self) -> list[SegmentState]:
+        dirty, self.dirty = list(self.dirty), {}
+        return dirty
+
     def unsettle(self, segment: SegmentState, chunk: Chunk) -> None:
         self.mark(segment, chunk.start, chunk.end, chunk.retry, NOTHING - chunk.totals)
         self.drained.pop(segment, None)
@@ -154,7 +161,7 @@ class DiskTier:
     def leave_on_disk(self, segment: SegmentState, chunk: Chunk, now: float) -> None:
         """Count a chunk as only on disk."""
         segment.next_time = min(segment.next_time, chunk.oldest) if segment.unloaded else chunk.oldest
-        self._store(segment, chunk.totals)
+        self._count_unloaded(segment, chunk.totals)
         self._offer(segment, chunk.start, chunk.end, chunk.retry.not_before, now)
 
     def put_back(self, segment: SegmentState, chunk: Chunk, now: float) -> None:
@@ -178,7 +185,7 @@ class DiskTier:
         for chunk in chunks:
             for low, high in segment.unread.within(chunk.start, chunk.end):
                 for part in unsettled_parts(chunk, segment.marks, low, high):
-                    self._store(segment, NOTHING - part.totals)
+                    self._count_unloaded(segment, NOTHING - part.totals)
                     self.cache.add(part)
                     if not segment.delayed and not segment.unread.within(segment.first, low):
                         segment.next_time = part.times[-1] + part.skew
@@ -196,7 +203,7 @@ class DiskTier:
         missing = segment.unloaded
         if not missing or segment.unread or segment.delayed:
             return NOTHING
-        self._store(segment, NOTHING - missing)
+        self._count_unloaded(segment, NOTHING - missing)
         self.mark(segment, 0, 0, Settled.YES, missing)
         segment.damaged = True
         return missing
@@ -232,6 +239,6 @@ class DiskTier:
         else:
             segment.unread.set(start, end, True)
 
-    def _store(self, segment: SegmentState, change: Totals) -> None:
+    def _count_unloaded(self, segment: SegmentState, change: Totals) -> None:
         segment.unloaded += change
         self.unloaded += change

@@ -38,27 +38,28 @@ class WriteReason(Enum):
 
 
 class Task(Enum):
-    WRITE = auto()  # (purpose): the next batch of unwritten entries
+    WRITE = auto()  # (reason): the next batch of unwritten entries
     RECOPY = auto()  # the entries in memory that have no copy
     COMMIT = auto()  # everything, durably
     SETTLE = auto()  # only what has left or moved, durably
-    FLUSH = auto()  # (purpose): as COMMIT, after looking for lost files
+    FLUSH = auto()  # (reason): as COMMIT, after looking for lost files
     RESERVE = auto()  # (cost): room on disk, without dropping live entries
     MEASURE = auto()
-    LOAD = auto()  # (log, held, seq): read entries into the cache
-    READ = auto()  # (log, held, seq, end): read entries for the caller
+    LOAD = auto()  # (log, segment, seq): read entries into the cache
+    READ = auto()  # (log, segment, seq, end): read entries for the caller
     CLAIM = auto()  # (dead)
     KEYS = auto()  # index the keys of claimed segments
     ORIGINS = auto()  # index the ids of merged segments
+    PURGE = auto()  # (cutoff): drop the stored entries that were pushed by then
     CLOSE = auto()
 
 
 class Job:
     __slots__ = ("done", "error", "result")
 
-    def __init__(self) -> None:
-        self.done = False
-        self.error: StoreError | None = None
+    def __init__(self, *, done: bool = False, error: StoreError | None = None) -> None:
+        self.done = done
+        self.error = error
         self.result: Any = None
 
 
@@ -68,11 +69,15 @@ class Jobs:
     def __init__(self, store_timeout: float) -> None:
         self.asked: dict[tuple[Any, ...], Job] = {}  # not yet begun, so equal requests share one
         self.wants_worker = False  # the worker has something to look at
-        self.outrun_at = -math.inf  # when a push last had to wait for a write
+        self.completed = 0
+        self._outrun_at = -math.inf  # when a push last had to wait for a write
         self.error: StoreError | None = None  # the latest failure, until something works again
         self.busy_since = math.inf
         self._store_timeout = store_timeout
         self._rest_until = self._rest_reads_until = 0.0
+
+    def wake_worker(self) -> None:
+        self.wants_worker = True
 
     def ask(self, task: Task, *arguments: object) -> Job:
         self.wants_worker = True
@@ -87,24 +92,51 @@ class Jobs:
             elif insist or not self._is_resting(task):
                 yield None
                 continue
-            job = Job()
-            job.done, job.error = True, self.error
+            job = Job(done=True, error=self.error)
         return job
+
+    def begin_round(self) -> list[tuple[Any, ...]]:
+        """The worker is awake. Return the requests that wait, each a task and its arguments."""
+        self.wants_worker = False
+        return list(self.asked)
+
+    def begin(self, request: tuple[Any, ...]) -> Job:
+        return self.asked.pop(request)
+
+    def complete(self, job: Job, result: object, error: StoreError | None) -> None:
+        job.done, job.result, job.error = True, result, error
+        self.completed += 1
+
+    def note_busy(self, busy: bool) -> None:
+        self.busy_since = time.monotonic() if busy else math.inf
+
+    def note_outrun(self) -> None:
+        self._outrun_at = time.monotonic()
+
+    def note_recovery(self) -> None:
+        self.error = None
 
     def is_hanging(self) -> bool:
         return time.monotonic() - self.busy_since > self._store_timeout
 
     def is_outrun(self) -> bool:
-        return time.monotonic() - self.outrun_at < _BURST
+        return time.monotonic() - self._outrun_at < _BURST
 
     def _is_resting(self, task: Task) -> bool:
         until = self._rest_reads_until if task in (Task.LOAD, Task.READ) else self._rest_until
         return self.error is not None and time.monotonic() < until
 
-    def failed(self, error: StoreError, took: float, *, reading: bool) -> None:
+    def note_failure(self, error: StoreError, *, reading: bool) -> None:
         """A disk that is slow to refuse writes must still drain, so reads rest only after their own kind."""
-        self.error = error
+        self.error, took = error, time.monotonic() - self.busy_since
         if took > _SLOW_FAILURE and not isinstance(error, NoRoom):
             self._rest_until = time.monotonic() + min(10 * took, _LONGEST_REST)
             if reading:
                 self._rest_reads_until = self._rest_until
+
+
+class NoJobs(Jobs):
+    """With no store there is no worker, and nothing for one to do."""
+
+    def ask(self, task: Task, *arguments: object) -> Job:
+        return Job(done=True)

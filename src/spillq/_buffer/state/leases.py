@@ -75,6 +75,3 @@ class Leases:
             else:
                 del self._maybe_unwritten[lease]
         return found
-
-    def recheck_unwritten(self) -> None:
-        self._maybe_unwritten = dict(self.active)

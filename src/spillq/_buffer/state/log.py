@@ -9,42 +9,16 @@ the entry was too large to write.
 import heapq
 import math
 from collections.abc import Iterable, Iterator
-from enum import Enum, auto
 from itertools import chain
 
-from msgspec import Struct
-
 from spillq._buffer.state.disk_tier import DiskTier, SegmentState
+from spillq._buffer.state.ledger import Departure, Outcome
 from spillq._buffer.state.memory_tier import MemoryTier
 from spillq._format.blocks import Mark, Settled
-from spillq._format.chunk import NO_RETRIES, Chunk, Run, position_of
+from spillq._format.chunk import NO_RETRIES, Chunk, Meta, RetryState, Run, position_of
 from spillq._ranges import RangeMap
 from spillq._records import NOTHING, DropReason, Totals
 from spillq._storage.protocol import Segment
-
-
-class Outcome(Enum):
-    """The ways out of the queue that are not drops."""
-
-    CONSUMED = auto()
-    DEAD = auto()
-    REQUEUED = auto()
-    HANDED_OVER = auto()
-    MERGED = auto()  # into another run, which is recovered in the same turn
-    MOVED_BACK = auto()  # a move was undone
-    TAKEN_BACK = auto()  # its push raised
-
-
-Departure = Outcome | DropReason
-
-
-class Move(Struct, eq=False):
-    """Entries that have left `source` for the other log, from entry `first`, and are still in `held`."""
-
-    source: "Log"
-    segment: SegmentState
-    part: Chunk
-    first: int
 
 
 class Log:
@@ -57,8 +31,8 @@ class Log:
         self.unwritten_cost = 0
         self.unsynced_since = math.inf  # when the oldest entry was pushed that is written but not durable
         self.may_lack_copies = False
-        self.journaled: RangeMap[int] = RangeMap()  # the journal's blocks, each to its first entry
         self.growing: SegmentState | None = None
+        self._journaled: RangeMap[int] = RangeMap()  # the journal's blocks, each to its first entry
         self._writing_from = self.writing_to = 0
         self._marked_while_writing: list[tuple[int, int, Mark, Totals, int]] = []
         self._lost: dict[Run, RangeMap[Departure]] = {}  # segments lost to anything but the disk limit
@@ -100,6 +74,20 @@ class Log:
         segment = self.disk.find(run, seq)
         return segment is not None and segment.marks.get(seq) is not Settled.YES
 
+    def append(self, payloads: list[bytes], metas: list[Meta | None], most_intake: int) -> int:
+        """Add entries, for `count_appended` to count. Return the number of the first."""
+        if self.memory.tail_intake > most_intake:
+            self.memory.close_tail()  # a chunk lies in one block, so it must not outgrow one
+        tail = self.memory.tail
+        tail.metas += metas
+        tail.payloads += payloads
+        return tail.end
+
+    def count_appended(self, time: float) -> tuple[int, int]:
+        entries, cost = self.memory.count_new(time)
+        self.unwritten_cost += cost
+        return entries, cost
+
     def remove(self, part: Chunk) -> None:
         """Take queued entries out of their tier."""
         if part.run is self.run and self.memory.find(part.start):
@@ -124,8 +112,9 @@ class Log:
             self.unwritten_cost -= chunk.cost
         self._mark(chunk, Settled.YES, chunk.totals)
 
-    def save_retry_state(self, chunk: Chunk) -> None:
-        self._mark(chunk, chunk.retry, NOTHING)
+    def set_retry_state(self, chunk: Chunk, retry: RetryState) -> None:
+        chunk.retry = retry
+        self._mark(chunk, retry, NOTHING)
 
     def _mark(self, chunk: Chunk, mark: Mark, settled: Totals) -> None:
         written = self.is_written(chunk)
@@ -164,11 +153,11 @@ class Log:
             self.memory.from_seq(self.written), sorted(leased, key=position_of), key=position_of
         )
 
-    def begin_write(self, leased: Iterable[Chunk], most_cost: int) -> list[Chunk]:
+    def begin_write(self, unwritten: Iterable[Chunk], most_cost: int) -> list[Chunk]:
         """Copy out the next entries to write. `end_write` must follow."""
         planned: list[Chunk] = []
         self._writing_from = self.writing_to = self.written
-        for chunk in self.unwritten(leased):
+        for chunk in unwritten:
             # An interrupt can leave a chunk both queued and leased; it is written once.
             if (start := max(chunk.start, self.writing_to)) < chunk.end:
                 if planned and chunk.cost > most_cost and not self._would_cut_journal(chunk):
@@ -180,9 +169,15 @@ class Log:
             self.written, self.unwritten_cost = self.next_seq, 0
         return planned
 
+    def note_journaled(self, start: int, end: int) -> None:
+        self._journaled.set(start, end, start)
+
+    def forget_journaled(self, start: int, end: int) -> None:
+        self._journaled.clear(start, end)
+
     def _would_cut_journal(self, following: Chunk) -> bool:
         """After a kill, a block of the journal is taken whole or not at all."""
-        first = self.journaled.get(following.start)
+        first = self._journaled.get(following.start)
         return first is not None and first < self.writing_to
 
     def pass_over(self, chunk: Chunk) -> None:
@@ -194,6 +189,11 @@ class Log:
         """The written entries in memory or leased that no segment has."""
         chunks = chain(self.memory.from_seq(0), leased)
         return (it for it in chunks if self.is_written(it) and not self.disk.find(it.run, it.start))
+
+    def lacks_copies(self, leased: list[Chunk]) -> bool:
+        self.may_lack_copies = self.may_lack_copies and any(self.without_copies(leased))
+        lost = (chunk for chunk in leased if self.is_written(chunk) and not self.copy_of(chunk))
+        return self.may_lack_copies or any(self.how_lost(it) is not Outcome.HANDED_OVER for it in lost)
 
     def begin_recopy(self, leased: Iterable[Chunk], most_cost: int, below: int) -> list[Chunk]:
         """As `begin_write`, for the newest entries before `below` that are in memory and lack a copy."""
@@ -236,6 +236,7 @@ class Log:
             self.unwritten_cost -= sum(chunk.cost for chunk in planned)
         else:
             self.growing = None  # it fills a gap
+            self._lost.get(self.run, RangeMap()).clear(segment.first, segment.end)
         self.unsynced_since = min(self.unsynced_since, oldest)
         for chunk in planned:
             if chunk.retry is not NO_RETRIES:
@@ -244,21 +245,23 @@ class Log:
             self.unwritten_cost += cost
             self.disk.mark(segment, start, end, mark, settled)
 
+    def stop_growing(self) -> None:
+        """The next write begins a new segment."""
+        self.growing = None
+
+    def begin_compaction(self, segment: SegmentState) -> None:
+        segment.compacted = segment.live
+        if self.growing is segment:
+            self.growing = None
+
+    def note_synced(self) -> None:
+        self.unsynced_since = math.inf
+
     def note_loss(self, segment: SegmentState, how: Departure) -> None:
         """Remember how a segment was lost, for those of its entries that are in memory or leased."""
         self.may_lack_copies |= segment.run is self.run and segment.end > self.resident
         if how is not DropReason.DISK_FULL and segment.live.entries > segment.unloaded.entries:
             self._lost.setdefault(segment.run, RangeMap()).set(segment.first, segment.end, how)
-
-    def rewind(self, leased: Iterable[Chunk]) -> None:
-        """Arrange for the entries in memory to be written again, if the newest copies are gone."""
-        own = [segment.end for segment in self.disk.segments[-1:] if segment.run is self.run]
-        self.written = min(self.written, max([self.resident, *own]))
-        self.unwritten_cost = sum(
-            chunk.cost for chunk in self.unwritten(c for c in leased if not self.is_written(c))
-        )
-        if self.run in self._lost:
-            self._lost[self.run].clear(self.written, self.next_seq)
 
     def forget_run(self, run: Run) -> None:
         self._lost.pop(run, None)

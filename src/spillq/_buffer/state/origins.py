@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from spillq._buffer.state.disk_tier import SegmentState
 from spillq._format.chunk import Chunk, Origin, Position, Run
 from spillq._ranges import RangeMap
-from spillq._records import entry_id
 
 
 class Origins:
@@ -25,6 +24,9 @@ class Origins:
                     numbers = range(chunk.start + origin.shift, chunk.end + origin.shift)
                     self._by_origin.setdefault(origin.run, []).append((numbers, chunk.run, origin.shift))
 
+    def note_read(self, segment: SegmentState) -> None:
+        self.unread.pop(segment, None)
+
     def forget(self, run: Run) -> None:
         for name in {origin.run for _, _, origin in self._by_run.pop(run, ())}:
             if others := [span for span in self._by_origin.pop(name) if span[1] != run]:
@@ -39,6 +41,3 @@ class Origins:
     def id_parts(self, run: Run, seq: int) -> tuple[str, int]:
         origin = self._by_run[run].get(seq) if run in self._by_run else None
         return (origin.run, seq + origin.shift) if origin else (run.id, seq)
-
-    def id_of(self, run: Run, seq: int) -> str:
-        return entry_id(*self.id_parts(run, seq))

@@ -29,7 +29,7 @@ def repair(state: State) -> None:
             del leases.active[lease]
     leased = list(state.leased_chunks())
     leases.entries, leases.cost = sum(map(len, leased)), sum(chunk.cost for chunk in leased)
-    leases.recheck_unwritten()
+    leases._maybe_unwritten = dict(leases.active)
     _repair_log(state, state.live, leased, placed)
     _repair_log(state, state.dead, [], defaultdict(RangeMap))
     ledger.dropped_entries = sum(totals.entries for totals in ledger.dropped.values())
@@ -39,14 +39,14 @@ def repair(state: State) -> None:
         ledger.pushed += surplus
     else:
         _count_missing(state, -surplus)
-    state.leaving = None
-    state.changed = state.jobs.wants_worker = True
+    state._leaving = None
+    state.jobs.wake_worker()
 
 
 def _count_missing(state: State, entries: int) -> None:
     """Finish counting the entries that were on their way out. Any others are lost, and never consumed."""
-    log, outcome, part = state.leaving or (state.live, DropReason.CORRUPT, None)
-    state.count_out(
+    log, outcome, part = state._leaving or (state.live, DropReason.CORRUPT, None)
+    state._count_out(
         log, part.totals if part and len(part) == entries else Totals(entries, entries, 0), outcome, ()
     )
 
@@ -75,19 +75,19 @@ def _refile(listed: ChunkList, placed: Placed) -> None:
 
 def _repair_log(state: State, log: Log, leased: list[Chunk], placed: Placed) -> None:
     memory = log.memory
-    state.count_appended(log, state.now)  # quick pushes
+    log.count_appended(state.now)  # quick pushes
     _reweigh(memory.tail)
     memory.close_tail()
     for listed in (memory.ready, memory.delayed, log.disk.cache):
         _refile(listed, placed)
     memory.due[:] = [(chunk.retry.not_before, chunk.start, chunk.end) for chunk in memory.delayed.chunks]
     heapq.heapify(memory.due)
-    log.unwritten_cost = sum(chunk.cost for chunk in log.unwritten(state.leased_unwritten(log)))
+    log.unwritten_cost = sum(chunk.cost for chunk in state.unwritten(log))
     loaded = [*leased, *memory.ready.chunks, *memory.delayed.chunks, *log.disk.cache.chunks]
-    for move in [move for move in state.moves if move.source is log and not move.segment.gone]:
+    for move in [move for move in state.moves.begun if move.source is log and not move.segment.gone]:
         part = move.part
         if placed[part.run].within(part.start, part.end):  # it was being undone
-            del state.moves[move]
+            del state.moves.begun[move]
         else:
             placed[part.run].set(part.start, part.end, True)
             loaded.append(part)

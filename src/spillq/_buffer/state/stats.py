@@ -1,34 +1,19 @@
-"""The books as users see them, and as they are published for onlookers."""
-
-from typing import Any
+"""The state as users see them, and as they are published for onlookers."""
 
 import msgspec
-from msgspec import Struct
 
 from spillq._buffer.state.state import State
+from spillq._format.report import Report
 from spillq._records import ByReason, Stats
 
 _IDLE_RATE = 1.0  # bytes a second; below this there is no rate to estimate from
 
 
-class Report(Struct, frozen=True):
-    """One process's status, as it last published it."""
-
-    at: float
-    stats: Stats
-    max_memory_bytes: int
-    max_disk_bytes: int
-    max_disk_fraction: float | None
-    sections: dict[str, Any]
-    max_entries: int | None = None
-    max_age: float | None = None
-    disk_ceiling: int = 0
-
-
 def stats_of(state: State) -> Stats:
     ledger, live, dead, budget = state.ledger, state.live, state.dead, state.budget
-    memory_available = max(state.settings.max_memory_bytes - state.memory_cost, 0)
-    disk_available = max(budget.available, 0) if state.stored else 0
+    memory_available = max(state.settings.max_memory_bytes - state.overflow.memory_cost(), 0)
+    disk_limit = budget.limit if state.overflow.has_disk else 0
+    disk_available = min(max(budget.available, 0), disk_limit)
     drained_bytes = sum(segment.stored_bytes for log in (live, dead) for segment in log.disk.drained)
     return Stats(
         memory_entries=live.memory.entries,
@@ -37,7 +22,7 @@ def stats_of(state: State) -> Stats:
         disk_entries=live.disk.entries,
         disk_bytes=live.disk.stored_bytes + dead.disk.stored_bytes - drained_bytes,
         disk_available_bytes=disk_available,
-        disk_limit_bytes=budget.limit if state.stored else 0,
+        disk_limit_bytes=disk_limit,
         disk_written_bytes=ledger.disk_written_bytes,
         leased_entries=state.leases.entries,
         dead_entries=dead.entries,
@@ -72,7 +57,7 @@ def _headroom(state: State, memory_available: int, disk_available: int) -> float
     if rate < _IDLE_RATE:
         return None
     room: float = memory_available
-    if state.stored:
+    if state.overflow.has_disk:
         # Entries in memory need disk room too: for their copies, and at close.
         room = disk_available / max(ledger.stored_per_cost, 1e-6) - state.live.unwritten_cost
     if settings.max_entries is not None and ledger.pushed:
@@ -83,17 +68,10 @@ def _headroom(state: State, memory_available: int, disk_available: int) -> float
     return max(seconds, 0.0)
 
 
-def encode_report(state: State) -> bytes:
-    settings = state.settings
+def take_report(state: State) -> bytes:
+    settings, state.outbox.is_report_stale = state.settings, False
     limits = settings.max_memory_bytes, settings.max_disk_bytes, settings.max_disk_fraction
     bounds = settings.max_entries, settings.max_age, state.budget.ceiling
-    report = Report(state.now + state.follow_wall_clock(), stats_of(state), *limits, state.reports, *bounds)
+    at = state.now + state.follow_wall_clock()
+    report = Report(at, stats_of(state), *limits, state.outbox.sections, *bounds)
     return msgspec.json.encode(report)
-
-
-def decode_report(data: bytes | None) -> Report | None:
-    """Read a published report. It is not written atomically, so it may be unreadable."""
-    try:
-        return msgspec.json.decode(data or b"", type=Report)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return None

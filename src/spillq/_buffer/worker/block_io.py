@@ -1,37 +1,40 @@
 """Chunks to and from a store session: encoding, encryption and the clock. It runs outside the lock."""
 
 import struct
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from functools import partial
+from contextlib import AbstractContextManager, closing
 from typing import TypeVar
 
-from spillq._buffer.state.disk_tier import SegmentState
-from spillq._buffer.state.jobs import Jobs
+from spillq._buffer.state import SegmentState, State
 from spillq._buffer.worker.two_cores import map_on_two_cores
 from spillq._errors import SpillqError, StoreError
-from spillq._format.blocks import decode_block, encode_block
+from spillq._format.blocks import Mark, decode_block, encode_block, encode_marks, unsettled_parts
 from spillq._format.chunk import Chunk, cost_of
+from spillq._ranges import RangeMap
+from spillq._records import NOTHING
 from spillq._storage.cipher import Cipher
 from spillq._storage.frame import DamagedValue, Effort
 from spillq._storage.protocol import Block, SegmentKey, StoreSession, Summary
 
 T = TypeVar("T")
+Turn = Callable[[], AbstractContextManager[object]]
+"""Holds the lock for a `with` block."""
 
 _CLOCK_SLACK = 2.0
 _WORTH_SHARING = 1 << 20
 
 
 class BlockIO:
-    def __init__(self, session: StoreSession, cipher: Cipher | None, jobs: Jobs) -> None:
+    def __init__(self, state: State, turn: Turn, session: StoreSession, cipher: Cipher | None) -> None:
+        self._state = state
+        self._turn = turn
         self.session = session
         self._cipher = cipher
-        self._jobs = jobs
+        self.key_id = cipher.key_id if cipher else ""
 
     def call(self, action: Callable[[StoreSession], T]) -> T:
         """Use the session. Every failure comes out as a StoreError."""
-        self._jobs.busy_since = time.monotonic()
+        self._state.jobs.note_busy(True)
         try:
             return action(self.session)
         except StoreError:
@@ -45,56 +48,37 @@ class BlockIO:
         """A run that was begun without a key stays readable without one."""
         return self._cipher if key_id else None
 
-    @property
-    def key_id(self) -> str:
-        return self._cipher.key_id if self._cipher else ""
-
     def encode(
-        self,
-        key: SegmentKey,
-        key_id: str,
-        chunks: Iterable[Chunk],
-        epoch: float,
-        block_cost: int,
-        effort: Effort,
-        *,
-        hurry: bool = False,
+        self, key: SegmentKey, key_id: str, chunks: list[Chunk], effort: Effort, *, hurry: bool = False
     ) -> list[Block]:
-        encode_group = partial(self.encode_group, key, key_id, epoch=epoch, effort=effort)
-        groups = list(group_into_blocks(chunks, block_cost))
-        if (
-            hurry
-            and len(groups) > 1
-            and sum(chunk.cost for group in groups for chunk in group) > _WORTH_SHARING
-        ):
-            return map_on_two_cores(encode_group, groups)
-        return list(map(encode_group, groups))
+        epoch, cipher = self._state.follow_wall_clock(), self.cipher_for(key_id)
 
-    def encode_group(
-        self, key: SegmentKey, key_id: str, group: Sequence[Chunk], epoch: float, effort: Effort
-    ) -> Block:
-        own_epoch = epoch if group[0].epoch is None else group[0].epoch
-        return encode_block(key, group, own_epoch, effort, self.cipher_for(key_id))
+        def encode(group: Sequence[Chunk]) -> Block:
+            return encode_block(
+                key, group, epoch if group[0].epoch is None else group[0].epoch, effort, cipher
+            )
+
+        groups = list(group_into_blocks(chunks, self._state.budget.block_cost))
+        shared = hurry and len(groups) > 1 and sum(chunk.cost for chunk in chunks) > _WORTH_SHARING
+        return map_on_two_cores(encode, groups) if shared else list(map(encode, groups))
+
+    def encode_marks(self, key: SegmentKey, key_id: str, marks: Sequence[tuple[int, int, Mark]]) -> bytes:
+        now, epoch = self._state.clock.monotonic(), self._state.follow_wall_clock()
+        return encode_marks(key, marks, now, epoch, self.cipher_for(key_id))
 
     def read(
-        self,
-        segment: SegmentState,
-        start: int,
-        end: int,
-        most_cost: float,
-        epoch: float,
-        *,
-        with_payloads: bool = True,
+        self, segment: SegmentState, start: int, end: int, *, with_payloads: bool = True
     ) -> tuple[list[Chunk], int]:
-        """Read about `most_cost` from [start, end), skipping damaged blocks. Also return how far it got."""
+        """Read one batch from [start, end), skipping damaged blocks. Also return how far it got."""
+        most_cost, epoch = self._state.budget.read_cost, self._state.follow_wall_clock()
+        cipher, damaged = self.cipher_for(segment.key_id), []
 
         def decode(block: Block) -> list[Chunk]:
             try:
-                cipher = self.cipher_for(segment.key_id)
                 chunks = decode_block(segment.key, segment.run, block, cipher, with_payloads=with_payloads)
                 return [chunk for chunk in chunks if chunk.start < segment.end]  # a failed append may follow
             except DamagedValue:
-                segment.damaged = True
+                damaged.append(block.header)
                 return []
 
         def action(session: StoreSession) -> tuple[list[Chunk], int]:
@@ -111,17 +95,27 @@ class BlockIO:
                         return chunks, min(chunks[-1].end, segment.end)
             return chunks, segment.end
 
-        return self.call(action)
+        found = self.call(action)
+        if damaged:
+            with self._turn():
+                segment.note_damage()
+        return found
 
-    def read_all(
-        self, segment: SegmentState, most_cost: int, epoch: float, *, with_payloads: bool
-    ) -> Iterator[list[Chunk]]:
+    def read_all(self, segment: SegmentState, *, with_payloads: bool) -> Iterator[list[Chunk]]:
         start = segment.first
         while start < segment.end:
-            chunks, start = self.read(
-                segment, start, segment.end, most_cost, epoch, with_payloads=with_payloads
-            )
+            chunks, start = self.read(segment, start, segment.end, with_payloads=with_payloads)
             yield chunks
+
+    def read_unsettled(self, segment: SegmentState, marks: RangeMap[Mark]) -> Iterator[list[Chunk]]:
+        for chunks in self.read_all(segment, with_payloads=True):
+            yield [part for it in chunks for part in unsettled_parts(it, marks, it.start, it.end)]
+
+    def read_whole(self, segment: SegmentState) -> list[Chunk] | None:
+        """The unsettled entries of a segment that nobody is changing, or None if they are not all there."""
+        parts = [part for parts in self.read_unsettled(segment, segment.marks) for part in parts]
+        complete = sum((part.totals for part in parts), NOTHING) == segment.live
+        return parts if complete and not segment.damaged else None
 
 
 def group_into_blocks(chunks: Iterable[Chunk], block_cost: int) -> Iterator[Sequence[Chunk]]:

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from spillq._buffer.state import moves
-from spillq._buffer.state.jobs import NoRoom, TooLarge, WriteReason
-from spillq._buffer.state.state import State
-from spillq._buffer.worker.segment_reader import SegmentReader, Turn
+from spillq._buffer.state import NoRoom, State, TooLarge, WriteReason
+from spillq._buffer.worker.block_io import Turn
+from spillq._buffer.worker.segment_reader import SegmentReader
 from spillq._buffer.worker.space import Space
 from spillq._buffer.worker.standby import Standby
 from spillq._buffer.worker.store_updates import StoreUpdates
@@ -20,12 +19,12 @@ class Commits:
     def __init__(
         self,
         state: State,
+        turn: Turn,
         writer: Writer,
         space: Space,
         reader: SegmentReader,
         updates: StoreUpdates,
         standby: Standby | None,
-        turn: Turn,
     ) -> None:
         self._state = state
         self._writer = writer
@@ -38,27 +37,23 @@ class Commits:
 
     def _write(self, write: Callable[[], None], reason: WriteReason) -> None:
         """Write live entries. One that is too large for the disk does not hold up those behind it."""
-        patient = True
+        state, is_remote, patient = self._state, self._state.ownership.is_remote, True
         while True:
             try:
                 self._write_or_retry(write)
                 break
-            except StoreError as error:
-                state = self._state
-                if state.budget.reserved and not (
-                    state.shared or state.requeued_to or isinstance(error, NoRoom)
-                ):
+            except NoRoom as error:
+                # A copy that may not evict has to wait for the spill, which may.
+                is_final = reason is not WriteReason.COPY or isinstance(error, TooLarge)
+                if not (is_final and self._pass_over_large_entry()):
+                    raise
+            except StoreError:
+                if state.budget.reserved and not (is_remote or state.moves.requeued_to):
                     self._writer.write_into_reservation()
                     break
-                # A copy that may not evict has to wait for the spill, which may.
-                gives_up = (
-                    (reason is not WriteReason.COPY or isinstance(error, TooLarge))
-                    if isinstance(error, NoRoom)
-                    else patient
-                )
-                if not (gives_up and self._pass_over_large_entry()):
+                if not (patient and self._pass_over_large_entry()):
                     raise
-                patient = not state.shared  # each try may take a whole time-out
+            patient = not is_remote
         self.retry_at = -math.inf
         if self._standby:
             self._standby.clear()
@@ -70,7 +65,8 @@ class Commits:
         except NoRoom:
             raise
         except StoreError as error:
-            if (self._state.jobs.error or self._state.shared) and not isinstance(error, SegmentGone):
+            is_worth_it = not (self._state.jobs.error or self._state.ownership.is_remote)
+            if not (is_worth_it or isinstance(error, SegmentGone)):
                 raise
             self._reader.poll()
             write()
@@ -78,9 +74,10 @@ class Commits:
     def _pass_over_large_entry(self) -> bool:
         state, log = self._state, self._state.live
         with self._turn():
-            first = next(log.unwritten(state.leased_unwritten(log)), None)
+            first = next(state.unwritten(log), None)
             large = first and state.budget.batch_cost < first.cost < log.unwritten_cost
-            if not (first and large and (state.may_drop or state.closing)) or first.start < state.requeued_to:
+            may_lose = state.may_drop or state.closing
+            if not (first and large and may_lose) or first.start < state.moves.requeued_to:
                 return False
             log.pass_over(first)
             return True
@@ -91,12 +88,12 @@ class Commits:
     def write_ahead(self) -> None:
         """Prepare for a spill, or make the one that returning entries have made overdue."""
         state, limit = self._state, self._state.settings.max_memory_bytes
-        overfull = state.memory_cost > limit
+        overfull = state.live.memory.cost > limit
         self.write_batch(WriteReason.SPILL if overfull else WriteReason.COPY)
         if overfull and state.live.may_lack_copies:
             self.replace_lost_copies()
             with self._turn():
-                end = min(state.live.spill_point(state.memory_cost - limit), state.live.written)
+                end = min(state.live.spill_point(state.live.memory.cost - limit), state.live.written)
                 state.spill(state.live, end, dropping=state.may_drop)
                 if state.live.resident < end and (error := state.lack_of_copies()):
                     raise error
@@ -123,20 +120,21 @@ class Commits:
                 self._writer.recopy(last_chance=last_chance)
             with self._turn():
                 if error := self._state.lack_of_copies():
-                    self._state.warn_of_store(f"{error}. A kill would lose them")
+                    warning = f"{error}. A kill would lose them"
+                    self._state.outbox.warn_sparingly("store", warning, self._state.now)
 
     def flush(self, reason: WriteReason) -> None:
         try:
             self._reader.poll()
             self.delete_drained()  # first, since on a full disk the commit needs their room
         except StoreError:
-            if self._state.shared:  # one time-out is enough
+            if self._state.ownership.is_remote:
                 raise
         try:
             self.commit(reason)
         finally:
             self.replace_lost_copies(last_chance=reason is WriteReason.FLUSH)
-        if self._state.live.disk.dirty:  # the notes of entries that were written again
+        if self._state.live.disk.dirty:  # the retry states of entries that were written again
             self.sync_written()
         self.delete_drained()
 
@@ -146,7 +144,7 @@ class Commits:
             if sync or marks:
                 last.callback(self._writer.sync)
             last.callback(self._store_updates, marks)
-            if sync or (marks and self._state.moves):
+            if sync or (marks and self._state.moves.begun):
                 self._finish_moves(reason)
 
     def _store_updates(self, marks: bool) -> None:
@@ -157,8 +155,7 @@ class Commits:
             for log in (state.live, state.dead):
                 if len(log.disk.drained) > state.write_through or state.closing:
                     updates.collect_drained(log)
-                if state.shared:
-                    updates.collect_leaving(log)
+                updates.collect_unused(log)
                 if marks:
                     updates.collect_marks(log)
         updates.apply()
@@ -167,20 +164,18 @@ class Commits:
         """Make entries durable in the log that they moved to, and only then give up their old places."""
         state, requeued_to = self._state, -1
         with self._turn():
-            begun, state.moved_since = list(state.moves), math.inf
-            if not (begun or state.requeued_to or state.dead.unwritten_cost):
+            begun = state.moves.begin_writing()
+            if not (begun or state.moves.requeued_to or state.dead.unwritten_cost):
                 return
-        while requeued_to != state.requeued_to:  # a dead letter may be requeued before it is written
-            requeued_to = state.requeued_to
+        while requeued_to != state.moves.requeued_to:  # a dead letter may be requeued before it is written
+            requeued_to = state.moves.requeued_to
             self._writer.write_to(state.live, requeued_to, reason)
             with self._turn():
                 end = state.dead.next_seq
             self._write_dead_letters(end, reason)
         self._writer.sync()
         with self._turn():
-            moves.finish(state, begun)
-            if state.requeued_to == requeued_to:
-                state.requeued_to = 0
+            state.moves.finish(begun, requeued_to)
 
     def _write_dead_letters(self, end: int, reason: WriteReason) -> None:
         """At the limit, the old places of those that are written make room for the next."""
@@ -190,16 +185,12 @@ class Commits:
                 return self._writer.write_to(log, end, reason)
             except StoreError:
                 with self._turn():
-                    written = [
-                        it
-                        for it in state.moves
-                        if not it.source.dead and it.first + len(it.part) <= log.written
-                    ]
-                if not written or state.requeued_to:
+                    written = [it for it in state.moves.begun if not it.source.dead and it.end <= log.written]
+                if not written or state.moves.requeued_to:
                     raise
             self._writer.sync()
             with self._turn():
-                moves.finish(state, () if state.requeued_to else written)
+                state.moves.finish(() if state.moves.requeued_to else written)
             self.delete_drained()
 
     def delete_drained(self) -> None:

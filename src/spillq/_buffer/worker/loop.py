@@ -1,19 +1,17 @@
 """The worker's loop: callers' jobs, and its own chores. It plans under the lock, and does I/O outside it."""
 
 import math
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from spillq._buffer.state import NoRoom, State, Task
 from spillq._buffer.state.budget import bytes_for
-from spillq._buffer.state.jobs import NoRoom, Task
-from spillq._buffer.state.state import State
-from spillq._buffer.state.stats import encode_report
-from spillq._buffer.worker.block_io import BlockIO
+from spillq._buffer.state.stats import take_report
+from spillq._buffer.worker.block_io import BlockIO, Turn
 from spillq._buffer.worker.commits import Commits
 from spillq._buffer.worker.merger import Merger
-from spillq._buffer.worker.segment_reader import SegmentReader, Turn
+from spillq._buffer.worker.segment_reader import SegmentReader
 from spillq._buffer.worker.space import Space
 from spillq._buffer.worker.standby import Standby
 from spillq._buffer.worker.store_updates import StoreUpdates
@@ -27,21 +25,19 @@ _RETRY = 1.0  # seconds between a failing store's unasked tries
 
 
 class Worker:
-    def __init__(self, state: State, session: StoreSession, cipher: Cipher | None, turn: Turn) -> None:
+    def __init__(self, state: State, turn: Turn, session: StoreSession, cipher: Cipher | None) -> None:
         self._state = state
         self._turn = turn
-        self._io = BlockIO(session, cipher, state.jobs)
-        self._updates = StoreUpdates(state, self._io)
-        self._reader = SegmentReader(state, self._io, self._updates, turn)
-        self._space = Space(state, self._io, self._reader, self._updates, turn)
-        self._writer = Writer(state, self._io, self._space, self._updates, turn)
-        self._merger = Merger(state, self._io, self._reader, self._updates, turn)
+        self._io = io = BlockIO(state, turn, session, cipher)
+        self._updates = updates = StoreUpdates(state, turn, io)
+        self._reader = reader = SegmentReader(state, turn, io, updates)
+        self._space = space = Space(state, turn, io, reader, updates)
+        self._merger = Merger(state, turn, io, reader)
         self.standby = None
         if state.settings.sync_interval and isinstance(session, Journaling):
-            self.standby = Standby(state, self._io, session, turn)
-        self._commits = Commits(
-            state, self._writer, self._space, self._reader, self._updates, self.standby, turn
-        )
+            self.standby = Standby(state, turn, io, session)
+        writer = Writer(state, turn, io, space, updates)
+        self._commits = Commits(state, turn, writer, space, reader, updates, self.standby)
         self._tasks: dict[Task, Callable[..., Any]] = {
             Task.WRITE: self._commits.write_batch,
             Task.RECOPY: self._commits.replace_lost_copies,
@@ -55,15 +51,19 @@ class Worker:
             Task.CLAIM: self._reader.claim,
             Task.KEYS: self._reader.index_keys,
             Task.ORIGINS: self._reader.index_origins,
+            Task.PURGE: self._reader.purge,
             Task.CLOSE: self.close,
         }
         self.opened = self.stopped = self._has_seen_exit = False
         self.look_at = math.inf  # when to look again at what users have done since the last look
         self._poll_at = -math.inf
-        self._failed: Callable[..., Any] | None = None  # what `orders.error` came from
-        state.shared = session.shared
+        self._failed: Callable[..., Any] | None = None  # what `jobs.error` came from
         if not state.may_drop and isinstance(session, Reserving):
-            state.budget.reserved = 0
+            state.budget.reserve(0)
+
+    def look_soon(self) -> None:
+        """Users have been at work since the last look."""
+        self.look_at = min(self.look_at, self._state.now + self._state.write_delay)
 
     def open(self) -> None:
         state = self._state
@@ -80,21 +80,19 @@ class Worker:
             self._reader.poll()
             self._space.tend_reservation()
         finally:
-            self._state.jobs.busy_since = math.inf
+            self._state.jobs.note_busy(False)
 
     def step(self) -> float:
         """Do what there is to do, and return when to step again."""
-        state, jobs = self._state, self._state.jobs
+        jobs = self._state.jobs
         with self._turn():
-            jobs.wants_worker = False
-            asked = list(jobs.asked)
-        for order in asked:
+            requests = jobs.begin_round()
+        for request in requests:
             with self._turn():
-                job = jobs.asked.pop(order)
-            result, error = self._attempt(self._tasks[order[0]], *order[1:])
+                job = jobs.begin(request)
+            result, error = self._attempt(self._tasks[request[0]], *request[1:])
             with self._turn():
-                job.done, job.result, job.error = True, result, error
-                state.changed = True
+                jobs.complete(job, result, error)
         if self.stopped:
             return math.inf
         return self._do_chores()
@@ -112,19 +110,16 @@ class Worker:
             marks = may_write and (looking or bool(self._updates.pending))
             # Writing through would otherwise make and delete a file for each entry.
             drained = len(state.live.disk.drained) > state.write_through or bool(state.dead.disk.drained)
-            tidy = marks or (may_write and (drained or state.shared))
+            tidy = marks or (may_write and (drained or state.ownership.pools_segments))
         if commit:
-            self._attempt(
-                self._commits.commit
-                if state.settings.sync_interval is not None
-                else self._commits.sync_written
-            )
+            never_copies = state.settings.sync_interval is None
+            self._attempt(self._commits.sync_written if never_copies else self._commits.commit)
         if state.exiting and not self._has_seen_exit:  # a poll could find a loss that nobody lives to report
             self._has_seen_exit, self._poll_at = True, now + self._io.session.poll_interval
         if now >= self._poll_at:
             self._poll_at = now + self._io.session.poll_interval
             self._attempt(self._upkeep)
-        if ahead and (not commit or state.memory_cost > state.settings.max_memory_bytes):
+        if ahead and (not commit or state.live.memory.cost > state.settings.max_memory_bytes):
             self._attempt(self._commits.write_ahead)
         if tidy:
             self._attempt(self._commits.tidy, marks)
@@ -135,9 +130,9 @@ class Worker:
     def _commit_at(self) -> float:
         """When the oldest entry that is not durable has to be made so."""
         state = self._state
-        oldest = min(state.live.unsynced_since, state.dead.unsynced_since, state.moved_since)
+        oldest = min(state.live.unsynced_since, state.dead.unsynced_since, state.moves.unwritten_since)
         for log in (state.dead,) if state.settings.sync_interval is None else (state.dead, state.live):
-            if log.unwritten_cost and (chunk := next(log.unwritten(state.leased_unwritten(log)), None)):
+            if log.unwritten_cost and (chunk := next(state.unwritten(log), None)):
                 oldest = min(oldest, chunk.oldest)
         return oldest + state.write_delay
 
@@ -145,30 +140,33 @@ class Worker:
         state, jobs = self._state, self._state.jobs
         if self.stopped:
             return None, StoreError("the buffer is closed")
-        jobs.busy_since = time.monotonic()
+        jobs.note_busy(True)
+        is_remote = state.ownership.is_remote  # then only a write or a poll shows that it works again
         try:
             if not self.opened and action != self.close:
                 self.open()
                 self._space.measure()
             result = action(*arguments)
-            if self._failed and action in (self._failed, self._commits.flush) and not state.shared:
-                self._failed = jobs.error = None
+            if self._failed and action in (self._failed, self._commits.flush) and not is_remote:
+                with self._turn():
+                    self._failed = None
+                    jobs.note_recovery()
             return result, None
         except Exception as cause:
             error = cause if isinstance(cause, StoreError) else StoreError(f"unexpected {cause!r}")
             if action == self._reserve and isinstance(error, NoRoom):  # a limit, and not a fault
                 return None, error
             with self._turn():
-                if state.shared:
-                    state.budget.reserved = None  # pushes go on in memory while a server is down
-                reading = state.shared or action in (self._reader.load, self._reader.read)
-                jobs.failed(error, time.monotonic() - jobs.busy_since, reading=reading)
+                if is_remote:
+                    state.budget.stop_reserving()  # pushes go on in memory while a server is down
+                jobs.note_failure(
+                    error, reading=is_remote or action in (self._reader.load, self._reader.read)
+                )
                 self._failed, self._commits.retry_at = action, state.now + _RETRY
-                state.report_changed = True
-                state.warn_of_store(f"the store is failing, and will be tried again: {error}")
+                state.outbox.warn_of_failure(error, state.now)
             return None, error
         finally:
-            jobs.busy_since = math.inf
+            jobs.note_busy(False)
 
     def _reserve(self, cost: int) -> None:
         """Reserve room for a push, or raise NoRoom."""
@@ -179,7 +177,7 @@ class Worker:
         self._commits.write_all()
         if space.reserve(cost):
             return
-        if not state.shared and state.consumed_at is None and self._reader.poll():
+        if not (state.ownership.pools_segments or state.ownership.is_consuming) and self._reader.poll():
             self._hand_over(out_of_room=True)
         space.make_room(bytes_for(cost) - (state.budget.reserved or 0), (state.dead,))
         if not space.reserve(cost):
@@ -187,7 +185,7 @@ class Worker:
 
     def _hand_over(self, *, out_of_room: bool) -> None:
         with self._turn():
-            with_own = out_of_room or self._updates.should_hand_over_own()
+            with_own = out_of_room or self._state.ownership.should_hand_over_own()
         # First, so that nothing is left to fail halfway.
         (self._commits.commit if with_own else self._commits.sync_written)()
         with self._turn():
@@ -195,40 +193,35 @@ class Worker:
         self._updates.apply()
 
     def _upkeep(self) -> None:
-        state = self._state
-        wanted = self._reader.poll()
-        if wanted:
+        state, ownership = self._state, self._state.ownership
+        if self._reader.poll():
             self._hand_over(out_of_room=False)
-        elif state.claimable and state.consumed_at is not None and not state.shared:
+        elif ownership.claimable and ownership.is_consuming and not ownership.pools_segments:
             self._reader.claim(False)
         if state.settings.max_age is not None:
             self._reader.expire()
             cutoff_ms = int((state.cutoff + state.follow_wall_clock()) * 1000)
-            for log in (state.live, state.dead) if state.shared else ():
+            for log in (state.live, state.dead) if ownership.pools_segments else ():
                 while self._space.trim(log, cutoff_ms, DropReason.EXPIRED):
                     pass
         self._commits.replace_lost_copies()
-        if state.live.disk.dirty or state.dead.disk.dirty or state.moves:
-            self.look_at = min(self.look_at, state.now + state.write_delay)
-        self._commits.delete_drained()
+        if state.live.disk.dirty or state.dead.disk.dirty or state.moves.begun:
+            self.look_soon()
+        self._commits.delete_drained()  # which leaves no update pending
         self._merger.merge_some()
         self._space.tend_reservation()
         with self._turn():
             state.budget.lower_ceiling()
-            state.forget_ended_runs()
-        if (
-            not (state.live.unwritten_cost or state.dead.unwritten_cost or state.live.disk.unloaded)
-            or state.shared
-        ):
-            state.jobs.error = None
+            state.segments.forget_ended_runs()
+            needs_store = state.live.unwritten_cost or state.dead.unwritten_cost or state.live.disk.unloaded
+            if ownership.is_remote or not needs_store:
+                state.jobs.note_recovery()
         self._publish()
 
     def _publish(self) -> None:
-        state = self._state
-        if state.report_changed:
+        if self._state.outbox.is_report_stale:
             with self._turn():
-                state.report_changed = False
-                report = encode_report(state)
+                report = take_report(self._state)
             with suppress(StoreError):  # it is only news
                 self._io.call(lambda session: session.publish(report))
 

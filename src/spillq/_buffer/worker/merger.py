@@ -4,55 +4,44 @@ import math
 import os
 from collections.abc import Iterator
 
-from spillq._buffer.state.disk_tier import SegmentState
-from spillq._buffer.state.log import Log, Outcome
-from spillq._buffer.state.state import State
-from spillq._buffer.worker.block_io import BlockIO
-from spillq._buffer.worker.segment_reader import SegmentReader, Turn
-from spillq._buffer.worker.store_updates import StoreUpdates
+from spillq._buffer.state import Log, SegmentState, State
+from spillq._buffer.state.segments import Group
+from spillq._buffer.worker.block_io import BlockIO, Turn
+from spillq._buffer.worker.segment_reader import SegmentReader
 from spillq._errors import StoreError
-from spillq._format.blocks import Mark, encode_marks, unsettled_parts
 from spillq._format.chunk import NO_RETRIES, Chunk, Origin, Run, cost_of
 from spillq._records import NOTHING
 from spillq._storage.frame import Effort
-from spillq._storage.protocol import Marks, MergedSegment, Merging, SegmentKey
+from spillq._storage.protocol import Marks, MergedSegment, Merging, Segment, SegmentGone, SegmentKey
 
 _FEWEST_RUNS, _MOST_RUNS = 8, 64  # in one merge
 _TINY = 32 << 10  # memory cost up to which a run takes less than its own files do
 _AFTER_FAILURE = 60.0
 
-Group = list[tuple[Log, SegmentState]]
-
 
 class Merger:
-    def __init__(
-        self, state: State, io: BlockIO, reader: SegmentReader, updates: StoreUpdates, turn: Turn
-    ) -> None:
+    def __init__(self, state: State, turn: Turn, io: BlockIO, reader: SegmentReader) -> None:
         self._state = state
+        self._turn = turn
         self._io = io
         self._reader = reader
-        self._updates = updates
-        self._turn = turn
         self._session = io.session if isinstance(io.session, Merging) else None
         self._retry_at = -math.inf
 
     def merge_some(self) -> None:
-        state = self._state
-        if not self._session or len(state.runs) < 3 or state.now < self._retry_at or self._updates.pending:
+        state, merged = self._state, []
+        if not self._session or len(state.segments.runs) < 3 or state.now < self._retry_at:
             return
         with self._turn():
-            group = [] if state.pins or state.dead_readers else next(self._groups(), [])
-            for log, segment in group:  # from here on, only the worker can reach their entries
-                for chunk in log.disk.cached(segment):
-                    log.disk.uncache(chunk, state.now)
-            state.merging = bool(group)
+            if not state.segments.begin_merge(group := next(self._groups(), [])):
+                return
         try:
-            if group:
-                self._merge(self._session, group)
+            merged = list(map(self._reader.with_marks, self._merge(self._session, group)))
         except StoreError:  # nothing has changed
             self._retry_at = state.now + _AFTER_FAILURE
         finally:
-            state.merging = False
+            with self._turn():
+                state.segments.end_merge(group, merged)
 
     def _groups(self) -> Iterator[Group]:
         """Neighbouring runs that are worth merging, newest first.
@@ -84,12 +73,12 @@ class Merger:
         if len(runs) >= _FEWEST_RUNS:
             yield [record for segments in reversed(runs) for record in segments]
 
-    def _merge(self, session: Merging, group: Group) -> None:
+    def _merge(self, session: Merging, group: Group) -> list[Segment]:
         state, run = self._state, Run(0, os.urandom(10).hex())
         chunks: dict[bool, list[Chunk]] = {}
         for log, segment in group:
             if (parts := self._read(log, segment)) is None:
-                return
+                return []
             for part in parts:
                 merged = chunks.setdefault(log.dead, [])
                 merged.append(_renumbered(part, run, merged[-1].end if merged else 0))
@@ -99,36 +88,23 @@ class Merger:
         size = sum(len(block.data) for record in new for block in record.blocks)
         if not new or size > max(state.budget.unreserved, 0) + state.budget.kept_back:
             raise StoreError("there is no room for a merge")
-        segments = self._io.call(lambda _: session.merge([segment.key for _, segment in group], run.id, new))
-        marked = [self._reader.with_marks(record) for record in segments]
-        with self._turn():
-            for log, segment in group:
-                state.lose(log, segment, Outcome.MERGED)
-            if any(segment.keyed for _, segment in group):
-                state.keys.forget_runs({segment.run for _, segment in group})
-            for record, marks in marked:
-                self._reader.adopt(record, marks)
-            state.forget_ended_runs()
+        return self._io.call(lambda _: session.merge([segment.key for _, segment in group], run.id, new))
 
     def _read(self, log: Log, segment: SegmentState) -> list[Chunk] | None:
-        """A segment's unsettled entries, or None if they are not all there."""
-        parts: list[Chunk] = []
-        start = segment.first
-        while start < segment.end:
-            chunks, start = self._reader.read(log, segment, start, segment.end)
-            parts += (part for it in chunks for part in unsettled_parts(it, segment.marks, it.start, it.end))
-        segment.damaged |= not segment.gone and sum((part.totals for part in parts), NOTHING) != segment.live
-        return None if segment.gone or segment.damaged else parts
+        try:
+            parts = self._io.read_whole(segment)
+        except SegmentGone as error:
+            self._reader.lose(log, segment, error)
+            return None
+        if parts is None:
+            with self._turn():
+                segment.note_damage()
+        return parts
 
     def _encode(self, key: SegmentKey, key_id: str, chunks: list[Chunk]) -> MergedSegment:
-        state, io = self._state, self._io
-        blocks = io.encode(key, key_id, chunks, 0.0, state.budget.block_cost, Effort.NORMAL)
-        notes: list[tuple[int, int, Mark]] = [
-            (it.start, it.end, it.retry) for it in chunks if it.retry != NO_RETRIES
-        ]
-        now, epoch = state.clock.monotonic(), state.follow_wall_clock()
-        marks = Marks(NOTHING, encode_marks(key, notes, now, epoch, io.cipher_for(key_id)))
-        return MergedSegment(key.dead, blocks, marks if notes else None)
+        retried = [(it.start, it.end, it.retry) for it in chunks if it.retry != NO_RETRIES]
+        marks = Marks(NOTHING, self._io.encode_marks(key, key_id, retried)) if retried else None
+        return MergedSegment(key.dead, self._io.encode(key, key_id, chunks, Effort.NORMAL), marks)
 
 
 def _renumbered(part: Chunk, run: Run, start: int) -> Chunk:
@@ -137,4 +113,5 @@ def _renumbered(part: Chunk, run: Run, start: int) -> Chunk:
     chunk = Chunk(run, start, part.payloads, part.metas, [time + part.epoch for time in part.times])
     origin = part.origin or Origin(part.run.id, 0)
     chunk.retry, chunk.origin = part.retry, Origin(origin.run, origin.shift + part.start - start)
+    chunk.epoch = 0.0
     return chunk

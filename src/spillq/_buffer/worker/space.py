@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from spillq._buffer.state import Log, NoRoom, SegmentState, State, TooLarge
 from spillq._buffer.state.budget import PAGE, bytes_for
-from spillq._buffer.state.disk_tier import SegmentState
-from spillq._buffer.state.jobs import NoRoom, TooLarge
-from spillq._buffer.state.log import Log
-from spillq._buffer.state.state import State
-from spillq._buffer.worker.block_io import BlockIO
-from spillq._buffer.worker.segment_reader import SegmentReader, Turn
+from spillq._buffer.worker.block_io import BlockIO, Turn
+from spillq._buffer.worker.segment_reader import SegmentReader
 from spillq._buffer.worker.store_updates import StoreUpdates
 from spillq._errors import StoreError
-from spillq._format.blocks import unsettled_parts
 from spillq._format.chunk import cost_of
 from spillq._records import DropReason
 from spillq._storage.frame import Effort
@@ -25,7 +21,7 @@ _SECONDS_AHEAD = 3
 
 class Space:
     def __init__(
-        self, state: State, io: BlockIO, reader: SegmentReader, updates: StoreUpdates, turn: Turn
+        self, state: State, turn: Turn, io: BlockIO, reader: SegmentReader, updates: StoreUpdates
     ) -> None:
         self._state = state
         self._io = io
@@ -37,15 +33,12 @@ class Space:
         self._unmeasured = 0  # bytes written since the disk was last measured
 
     def measure(self) -> None:
-        usage = self._io.call(lambda session: session.usage())
-        self._apply(usage)
+        self._apply(self._io.call(lambda session: session.usage()))
 
     def _apply(self, usage: Usage) -> None:
-        budget, self._unmeasured = self._state.budget, 0
+        self._unmeasured = 0
         with self._turn():
-            budget.update(usage)
-            if budget.reserved and budget.reserved > budget.free:  # where its blocks could not be allocated
-                budget.reserved = max(int(budget.free), self._owed())
+            self._state.budget.update(usage, self._state.live.unwritten_cost)
 
     def _announce(self, size: int) -> None:
         """Set the reservation, and measure what every process has at this moment."""
@@ -70,17 +63,10 @@ class Space:
         self._announce(wanted := needed + max(self._ahead(needed), min(needed, self._spare(needed))))
         with self._turn():
             granted = int(min(wanted, budget.available, budget.free))
-            budget.reserved = max(granted if granted >= needed else 0, self._owed())
-            state.changed = True
+            budget.reserve(granted if granted >= needed else 0, state.live.unwritten_cost)
         if budget.reserved != wanted:
-            self._announce(budget.reserved)
+            self._announce(budget.reserved or 0)
         return granted >= needed
-
-    def _owed(self) -> int:
-        """Under the lock, the part of the reservation that accepted entries count on."""
-        unwritten, reserved = self._state.live.unwritten_cost, self._state.budget.reserved
-        owed = bytes_for(unwritten) if unwritten else 0
-        return owed if reserved is None else min(owed, reserved)
 
     def _spare(self, needed: int) -> int:
         """What may be reserved beyond the need, leaving most of the room to other processes."""
@@ -100,7 +86,7 @@ class Space:
             needed = bytes_for(state.live.unwritten_cost)
             ahead, reserved = self._ahead(needed), budget.reserved or 0
             if reserved > 2 * needed + 4 * ahead:
-                budget.reserved = reserved = needed + ahead
+                budget.reserve(reserved := needed + ahead)
         with suppress(StoreError):  # a push that needs the room asks again
             if ahead > PAGE and reserved < needed + ahead // 2 and not state.closing:
                 self.reserve()
@@ -110,13 +96,6 @@ class Space:
     def give_up_reservation(self) -> None:
         self._announce(0)
 
-    def count_written(self, size: int) -> None:
-        """Under the lock, turn reserved room into used room."""
-        budget = self._state.budget
-        budget.used += size
-        if budget.reserved:
-            budget.reserved = max(budget.reserved - size, self._owed())
-
     def make_room(self, size: int, victims: Sequence[Log] = (), *, urgent: bool = False) -> None:
         """Free disk space until `size` unreserved bytes fit, or raise NoRoom.
 
@@ -125,7 +104,8 @@ class Space:
         budget = self._state.budget
         # Far from the limit, the last poll's figure will do; measuring gives up the GIL many times.
         self._unmeasured += size
-        if not self._state.shared and 0 < self._unmeasured <= min(budget.unreserved // 64, budget.kept_back):
+        is_slight = 0 < self._unmeasured <= min(budget.unreserved // 64, budget.kept_back)
+        if is_slight and not self._state.ownership.pools_segments:
             return
         if size <= budget.unreserved:
             self.measure()
@@ -159,11 +139,11 @@ class Space:
     def _delete_pending(self) -> bool:
         """Return whether there was anything to delete. If that fails, evicting more would free nothing."""
         updates = self._updates
-        any_gone = any(update.segment.gone for update in updates.pending.values())
+        any_gone = updates.would_free_room
         try:
             updates.apply()
         except StoreError:
-            if any(update.segment.gone for update in updates.pending.values()):
+            if updates.would_free_room:
                 raise
         return any_gone
 
@@ -171,7 +151,7 @@ class Space:
         """Evict the lane's oldest segment of this kind, whichever process holds it."""
         own = log.disk.segments[0] if log.disk.segments else None
         before_ms = int((own.newest + self._state.follow_wall_clock()) * 1000) if own else _FOREVER_MS
-        if own and self._state.shared and not own.claimed:
+        if own and self._state.ownership.pools_segments and not own.claimed:
             before_ms += 2  # stored times are rounded up, and what was handed over is older
         if self.trim(log, before_ms, DropReason.DISK_FULL):
             return True
@@ -180,12 +160,10 @@ class Space:
         return own is not None
 
     def trim(self, log: Log, before_ms: int, reason: DropReason) -> bool:
-        state = self._state
         lost = self._io.call(lambda session: session.trim(dead=log.dead, before_ms=before_ms))
         if lost:
             with self._turn():
-                state.ledger.recovered += lost.entries
-                state.count_out(log, lost, reason, ())
+                self._state.segments.count_trimmed(log, lost, reason)
         return lost is not None
 
     def _compact(self) -> bool:
@@ -195,31 +173,21 @@ class Space:
             segment = next(filter(_is_sparse, log.disk.segments), None)
             if not segment:
                 return False
-            segment.compacted = segment.live
+            log.begin_compaction(segment)
             marks = segment.marks.copy()
             self._updates.collect_marks(log)
-            if log.growing is segment:
-                log.growing = None
         with suppress(StoreError):  # eviction is the way out that needs no space
             self._updates.apply()  # first, or after a kill the removed entries would count as lost
             blocks: list[Block] = []
-            budget, epoch = state.budget, state.follow_wall_clock()
-            for chunks in self._io.read_all(segment, budget.read_cost, epoch, with_payloads=True):
-                kept = [
-                    part for chunk in chunks for part in unsettled_parts(chunk, marks, chunk.start, chunk.end)
-                ]
-                blocks += self._io.encode(
-                    segment.key, segment.key_id, kept, epoch, budget.block_cost, Effort.NORMAL
-                )
+            for kept in self._io.read_unsettled(segment, marks):
+                blocks += self._io.encode(segment.key, segment.key_id, kept, Effort.NORMAL)
             if blocks and not segment.damaged:  # what could not be read is set aside, never left out
                 stored_bytes = self._io.call(lambda session: session.rewrite(segment.key, blocks))
                 with self._turn():
-                    log.disk.resize(segment, stored_bytes)
-                    state.ledger.disk_written_bytes += stored_bytes
+                    state.segments.record_rewrite(log, segment, stored_bytes)
         return True
 
 
 def _is_sparse(segment: SegmentState) -> bool:
-    return segment.stored_bytes > 8 * PAGE and 2 * cost_of(segment.live) < cost_of(
-        segment.compacted or segment.total
-    )
+    is_half_settled = 2 * cost_of(segment.live) < cost_of(segment.compacted or segment.total)
+    return is_half_settled and segment.stored_bytes > 8 * PAGE

@@ -8,13 +8,12 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
-from spillq._buffer.state.log import Log
-from spillq._buffer.state.state import State
-from spillq._buffer.worker.block_io import BlockIO, group_into_blocks
-from spillq._buffer.worker.segment_reader import Turn
-from spillq._clock import Signal
+from spillq._buffer.state import Log, State
+from spillq._buffer.worker.block_io import BlockIO, Turn, group_into_blocks
+from spillq._format.blocks import encode_block
 from spillq._format.chunk import Chunk
 from spillq._platform.threads import real_lock
+from spillq._platform.waking import ThreadWaker
 from spillq._storage.frame import Effort
 from spillq._storage.protocol import Journaling, SegmentKey
 
@@ -23,13 +22,13 @@ _GRACE = 0.2  # the share of the time allowed for a write after which the worker
 
 
 class Standby:
-    def __init__(self, state: State, io: BlockIO, session: Journaling, turn: Turn) -> None:
+    def __init__(self, state: State, turn: Turn, io: BlockIO, session: Journaling) -> None:
         self._state = state
         self._io = io
         self._session = session
         self._turn = turn
         self._delay = state.write_delay + _GRACE * ((state.settings.sync_interval or 0) - state.write_delay)
-        self.wake = Signal(real_lock())
+        self.wake = ThreadWaker(real_lock())
         self._lock = real_lock()  # from planning a file to having written it
         self._files: dict[SegmentKey, int] = {}  # each with the end of its entries
 
@@ -37,13 +36,13 @@ class Standby:
         self, is_idle: Callable[[], bool], is_over: Callable[[], bool], wake_worker: Callable[[], None]
     ) -> None:
         """The thread's life, in real time whatever the buffer's clock. `wake` ends its idleness."""
-        self.wake.wait(-1)
+        self.wake.block(-1)
         while not is_over():
             idle, seconds = is_idle(), self._step()
             if self._state.jobs.wants_worker:  # by something that fell due in its turn
                 wake_worker()
             wait = min(max(min(seconds, self._state.write_delay), _SHORTEST_WAIT), _LONGEST_WAIT)
-            self.wake.wait(-1 if idle and seconds == math.inf else wait)
+            self.wake.block(-1 if idle and seconds == math.inf else wait)
 
     def _step(self) -> float:
         """Journal what is overdue. Return the seconds until the next look, or infinity if nothing waits."""
@@ -59,7 +58,7 @@ class Standby:
 
     def _waiting(self, log: Log) -> list[Chunk]:
         start = max((end for key, end in self._files.items() if key.dead == log.dead), default=0)
-        unwritten = log.unwritten(self._state.leased_unwritten(log)) if log.unwritten_cost else ()
+        unwritten = self._state.unwritten(log) if log.unwritten_cost else ()
         return [chunk for chunk in unwritten if chunk.start >= start]
 
     def _due_at(self, log: Log) -> float:
@@ -76,16 +75,16 @@ class Standby:
         sides = [[it for it in copies if (it.start < log.writing_to) is side] for side in (True, False)]
         groups = [list(group) for side in sides for group in group_into_blocks(side, budget.block_cost)]
         for group in groups:
-            log.journaled.set(group[0].start, group[-1].end, group[0].start)
+            log.note_journaled(group[0].start, group[-1].end)
         self._files[SegmentKey(state.run.id, log.dead, copies[0].start)] = copies[-1].end
-        budget.used += sum(chunk.cost for chunk in waiting)  # an upper bound, until the next measurement
+        budget.charge(sum(chunk.cost for chunk in waiting))
         return groups
 
     def _write(self, log: Log, groups: list[list[Chunk]]) -> None:
         if groups:
-            io, epoch = self._io, self._state.follow_wall_clock()
             key = SegmentKey(self._state.run.id, log.dead, groups[0][0].start)
-            blocks = [io.encode_group(key, io.key_id, it, epoch, Effort.NONE) for it in groups]
+            epoch, cipher = self._state.follow_wall_clock(), self._io.cipher_for(self._io.key_id)
+            blocks = [encode_block(key, group, epoch, Effort.NONE, cipher) for group in groups]
             self._session.write_journal(key, blocks)
 
     def _remove(self, key: SegmentKey) -> None:
@@ -99,9 +98,9 @@ class Standby:
                 for key, end in list(self._files.items()):
                     log = state.dead if key.dead else state.live
                     with self._turn():
-                        first = next(log.unwritten(state.leased_unwritten(log)), None)
+                        first = next(state.unwritten(log), None)
                     if not first or first.start >= end:
                         self._remove(key)
                         with self._turn():
-                            log.journaled.clear(key.first, end)
+                            log.forget_journaled(key.first, end)
                         del self._files[key]

@@ -1,23 +1,17 @@
 """What the store has yet to hear of held segments: their marks, deletions and hand-overs."""
 
-import math
 from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from spillq._buffer.state.disk_tier import SegmentState
-from spillq._buffer.state.log import Log, Outcome
-from spillq._buffer.state.state import State
-from spillq._buffer.worker.block_io import BlockIO
+from spillq._buffer.state import Log, Outcome, SegmentState, State
+from spillq._buffer.worker.block_io import BlockIO, Turn
 from spillq._errors import StoreError
-from spillq._format.blocks import Mark, Settled, encode_marks
+from spillq._format.blocks import Mark, Settled
 from spillq._records import Totals
 from spillq._storage.protocol import Marks, SegmentGone, SegmentKey
-
-_LONGEST_WITH_PRODUCER = 30.0
-_IDLE_CONSUMER = 30.0  # seconds after which a shared store gets back what was claimed
 
 
 class Then(Enum):
@@ -27,69 +21,49 @@ class Then(Enum):
 
 
 class Update(NamedTuple):
-    """A change that the store has yet to hear of."""
-
-    segment: SegmentState
     then: Then
+    segment: SegmentState | None = None  # None for one that was never adopted
     settled: Totals | None = None
     marks: list[tuple[int, int, Mark]] = []  # noqa: RUF012 - never changed
 
 
 class StoreUpdates:
-    def __init__(self, state: State, io: BlockIO) -> None:
+    """The `collect` methods run under the lock, and `apply` outside it."""
+
+    def __init__(self, state: State, turn: Turn, io: BlockIO) -> None:
         self._state = state
+        self._turn = turn
         self._io = io
         self.pending: dict[SegmentKey, Update] = {}
 
-    def delete(self, segment: SegmentState) -> None:
-        self.pending[segment.key] = Update(segment, Then.DELETE)
+    @property
+    def would_free_room(self) -> bool:
+        return any(update.segment and update.segment.gone for update in self.pending.values())
 
-    def release(self, segment: SegmentState) -> None:
-        self.pending[segment.key] = Update(segment, Then.RELEASE)
+    def delete(self, segment: SegmentState) -> None:
+        self.pending[segment.key] = Update(Then.DELETE, segment)
+
+    def release(self, key: SegmentKey) -> None:
+        self.pending[key] = Update(Then.RELEASE)
 
     def collect_drained(self, log: Log) -> None:
-        """Under the lock, let go of the segments with nothing left in them."""
+        """Let go of the segments with nothing left in them."""
         for segment in list(log.disk.drained):
-            self._state.forget_segment(log, segment)
+            self._state.segments.forget(log, segment)
             self.delete(segment)
 
     def collect_marks(self, log: Log) -> None:
-        """Under the lock, note the marks that have changed."""
-        for segment in log.disk.dirty:
-            self.pending[segment.key] = _marks_update(segment, Then.KEEP)
-        log.disk.dirty.clear()
+        for segment in log.disk.take_dirty():
+            self.pending[segment.key] = _with_marks(Then.KEEP, segment)
 
-    def collect_leaving(self, log: Log) -> None:
-        """Under the lock, give a shared store the segments that this process has no more use for."""
-        state = self._state
-        idle = self._is_idle(log)
-        if log.dead and not idle:
-            return
-        if (last := log.disk.find(log.run, log.resident)) and last.unloaded:
-            state.spill(log, last.end)  # or its spilled part would wait for the rest
-        for segment in list(log.disk.segments):
-            unused = (
-                log.disk.is_all_queued(segment)
-                if idle
-                else not segment.claimed and segment.live.entries == segment.unloaded.entries
-            )
-            if unused and segment.live:
-                self._hand_over(log, segment)
-
-    def should_hand_over_own(self) -> bool:
-        """Under the lock, whether what a process that only produces has pushed should wait no longer."""
-        state, settings = self._state, self._state.settings
-        own = [segment for segment in state.live.disk.segments if not segment.claimed]
-        first = state.live.memory.oldest()
-        oldest = own[0].oldest if own else first.oldest if first else state.now
-        aged = state.now - oldest > min(_LONGEST_WITH_PRODUCER, (settings.max_age or math.inf) / 8)
-        ample = len(own) > 1 or state.live.unwritten_cost > state.budget.segment_bytes
-        return ample or aged or 2 * state.pending >= (settings.max_entries or math.inf)
+    def collect_unused(self, log: Log) -> None:
+        for segment in self._state.ownership.unused(log):
+            self._hand_over(log, segment)
 
     def collect_for_consumer(self, *, with_own: bool) -> None:
-        """Under the lock, hand over what a process that only produces has. A run goes whole or not at all."""
+        """Hand over what a process that only produces has. A run goes whole or not at all."""
         state, live = self._state, self._state.live
-        if state.consumed_at is not None or state.dead_readers or state.moves:
+        if state.ownership.is_consuming or state.ownership.dead_readers or state.moves.begun:
             return
         with_own &= not (live.may_lack_copies or state.dead.unwritten_cost)
         if with_own:
@@ -101,58 +75,46 @@ class StoreUpdates:
 
     def _hand_over(self, log: Log, segment: SegmentState) -> None:
         unsaved = segment in log.disk.dirty or segment.key in self.pending
-        self.pending[segment.key] = (
-            _marks_update(segment, Then.RELEASE) if unsaved else Update(segment, Then.RELEASE)
-        )
-        self._state.lose(log, segment, Outcome.HANDED_OVER)
-        self._state.claimable |= not log.dead
-
-    def _is_idle(self, log: Log) -> bool:
-        state = self._state
-        if log.dead:
-            return not state.dead_readers
-        return state.consumed_at is None or state.now - state.consumed_at > _IDLE_CONSUMER or state.closing
+        self.pending[segment.key] = (_with_marks if unsaved else Update)(Then.RELEASE, segment)
+        self._state.segments.retire(log, segment, Outcome.HANDED_OVER)
+        if not log.dead:
+            self._state.ownership.note_claimable()
 
     def apply(self) -> None:
         """Tell the store. What fails is kept for next time, and does not hold up the deletions."""
         failure = None
-        for update in sorted(self.pending.values(), key=lambda update: update.then is not Then.DELETE):
+        for key, update in sorted(self.pending.items(), key=lambda item: item[1].then is not Then.DELETE):
             try:
-                self._apply_one(update)
-                del self.pending[update.segment.key]
+                self._apply_one(key, update)
+                del self.pending[key]
             except StoreError as error:
                 failure = error
-                if self._state.shared:
-                    break  # one time-out is enough
+                if self._state.ownership.is_remote:
+                    break
         if failure:
             raise failure
 
-    def _apply_one(self, update: Update) -> None:
-        segment, state, io = update.segment, self._state, self._io
-        if update.then is Then.DELETE:
+    def _apply_one(self, key: SegmentKey, update: Update) -> None:
+        segment, budget, io = update.segment, self._state.budget, self._io
+        if segment and update.then is Then.DELETE:
             with suppress(SegmentGone):
-                io.call(lambda session: session.delete(segment.key, damaged=segment.damaged))
-            return
-        if update.settled is not None:
-            cipher = io.cipher_for(segment.key_id)
-            data = encode_marks(
-                segment.key, update.marks, state.clock.monotonic(), state.follow_wall_clock(), cipher
-            )
-            if (
-                len(data) > max(state.budget.unreserved, 0) + segment.stored_bytes // 32
-            ):  # keep the disk limit
+                io.call(lambda session: session.delete(key, damaged=segment.damaged))
+        if segment and update.settled is not None:
+            data = io.encode_marks(key, segment.key_id, update.marks)
+            if len(data) > max(budget.unreserved, 0) + segment.stored_bytes // 32:  # keep the disk limit
                 brief = [
                     (start, end, mark if isinstance(mark, Settled) else replace(mark, error=None))
                     for start, end, mark in update.marks
                 ]
-                data = encode_marks(segment.key, brief, state.clock.monotonic(), state.epoch, cipher)
+                data = io.encode_marks(key, segment.key_id, brief)
             marks = Marks(update.settled, data)
             with suppress(SegmentGone):  # the next poll or read counts it
-                io.call(lambda session: session.mark(segment.key, marks))
-            state.budget.used += len(data)  # an upper bound, until the next measurement
+                io.call(lambda session: session.mark(key, marks))
+            with self._turn():
+                budget.charge(len(data))
         if update.then is Then.RELEASE:
-            io.call(lambda session: session.release([segment.key]))
+            io.call(lambda session: session.release([key]))
 
 
-def _marks_update(segment: SegmentState, then: Then) -> Update:
-    return Update(segment, then, segment.total - segment.live, list(segment.marks))
+def _with_marks(then: Then, segment: SegmentState) -> Update:
+    return Update(then, segment, segment.total - segment.live, list(segment.marks))

@@ -1,15 +1,10 @@
 """The worker's writing: batches of blocks, and what each may cost in room."""
 
-import math
 from contextlib import suppress
 
-from spillq._buffer.state import moves
+from spillq._buffer.state import Log, NoRoom, State, WriteReason
 from spillq._buffer.state.budget import PAGE, cost_for
-from spillq._buffer.state.jobs import NoRoom, WriteReason
-from spillq._buffer.state.log import Log
-from spillq._buffer.state.state import State
-from spillq._buffer.worker.block_io import BlockIO
-from spillq._buffer.worker.segment_reader import Turn
+from spillq._buffer.worker.block_io import BlockIO, Turn
 from spillq._buffer.worker.space import Space
 from spillq._buffer.worker.store_updates import StoreUpdates
 from spillq._errors import StoreError
@@ -25,7 +20,7 @@ _MOST_SEGMENT_WRITES = 2_000
 
 
 class Writer:
-    def __init__(self, state: State, io: BlockIO, space: Space, updates: StoreUpdates, turn: Turn) -> None:
+    def __init__(self, state: State, turn: Turn, io: BlockIO, space: Space, updates: StoreUpdates) -> None:
         self._state = state
         self._io = io
         self._space = space
@@ -40,7 +35,7 @@ class Writer:
     def write_batch(self, log: Log, reason: WriteReason) -> None:
         state = self._state
         with self._turn():
-            planned = log.begin_write(state.leased_unwritten(log), state.budget.batch_cost)
+            planned = log.begin_write(state.unwritten(log), state.budget.batch_cost)
             behind = state.jobs.is_outrun() or log.unwritten_cost > _FAR_BEHIND
         if planned:
             self._write(log, planned, reason, behind=behind)
@@ -50,14 +45,15 @@ class Writer:
         """Write all that was promised room at once, since that uses the reservation up."""
         state, log = self._state, self._state.live
         with self._turn():
-            planned = log.begin_write(state.leased_unwritten(log), _NO_LIMIT)
-            reserved, state.budget.reserved = state.budget.reserved, 0
+            planned = log.begin_write(state.unwritten(log), _NO_LIMIT)
+            reserved = state.budget.reserved or 0
+            state.budget.reserve(0)
         try:
             if planned:
                 self._write(log, planned, WriteReason.RESERVED, behind=False)
         except StoreError:
             with self._turn():
-                state.budget.reserved = reserved
+                state.budget.reserve(reserved)
             raise
         self._space.give_up_reservation()
 
@@ -82,7 +78,7 @@ class Writer:
                 if cost > room and not last_chance:
                     log.end_write(planned, None)
                     continue
-                log.growing = None
+                log.stop_growing()
             try:
                 self._write(log, planned, WriteReason.RECOPY, behind=False)
             except StoreError:
@@ -98,22 +94,20 @@ class Writer:
             key = SegmentKey(state.run.id, log.dead, planned[0].start)
             roomy = 2 * state.budget.used < state.budget.limit
             effort = Effort.QUICK if behind and roomy else Effort.NORMAL
-            epoch, block_cost = state.follow_wall_clock(), state.budget.block_cost
-            blocks = self._io.encode(key, self._io.key_id, planned, epoch, block_cost, effort, hurry=behind)
+            blocks = self._io.encode(key, self._io.key_id, planned, effort, hurry=behind)
             size = sum(len(block.data) + PAGE for block in blocks)
             while record is None:
                 with suppress(OverLimit):  # another host took the room first
-                    record = self._append(
-                        log, blocks, size, self._find_room(log, planned, size + _FILE_OVERHEAD, reason)
-                    )
+                    limit = self._find_room(log, planned, size + _FILE_OVERHEAD, reason)
+                    record = self._append(log, blocks, size, limit)
         finally:
             with self._turn():
-                self._finish(log, planned, record)
+                state.segments.record_write(log, planned, record)
 
     def _find_room(self, log: Log, planned: list[Chunk], size: int, reason: WriteReason) -> int | None:
         """Return the limit that the store is to check, or None for the whole reservation. Or raise NoRoom."""
         state, budget, space = self._state, self._state.budget, self._space
-        moving = log.dead or bool(state.requeued_to)
+        moving = log.dead or bool(state.moves.requeued_to)
         if reason is WriteReason.RESERVED:
             return None
         if reason is WriteReason.RECOPY:
@@ -138,9 +132,9 @@ class Writer:
     def _victims(self, log: Log, planned: list[Chunk], reason: WriteReason) -> tuple[Log, ...]:
         """What may be evicted for a write."""
         state = self._state
-        if reason is WriteReason.COPY and state.requeued_to:
+        if reason is WriteReason.COPY and state.moves.requeued_to:
             return ()
-        if log.dead and moves.can_all_be_undone(state, planned):
+        if log.dead and state.moves.can_all_be_undone(planned):
             return ()
         return (state.dead, state.live) if state.may_drop and not log.dead else (state.dead,)
 
@@ -164,22 +158,9 @@ class Writer:
             self._updates.pending.pop(record.key, None)  # it has replaced a lost segment of that name
         return record
 
-    def _finish(self, log: Log, planned: list[Chunk], record: Segment | None) -> None:
-        state = self._state
-        before = log.disk.stored_bytes
-        log.end_write(planned, record)
-        if record:
-            growth = max(log.disk.stored_bytes - before, 0)
-            self._space.count_written(growth)
-            state.ledger.count_written(sum(chunk.cost for chunk in planned), growth)
-            state.jobs.error = None
-            state.changed = state.report_changed = True
-            if log.dead:
-                state.spill(log, log.written)
-            state.rebalance()
-
     def sync(self) -> None:
         state = self._state
         self._io.call(lambda session: session.sync())
         with self._turn():
-            state.live.unsynced_since = state.dead.unsynced_since = math.inf
+            state.live.note_synced()
+            state.dead.note_synced()

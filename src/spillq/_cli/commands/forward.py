@@ -11,8 +11,7 @@ from typing import Any
 
 import click
 
-from spillq._buffer.api.buffer import RetryBuffer
-from spillq._buffer.state.stats import decode_report
+from spillq._buffer import RetryBuffer
 from spillq._cli.feeding import is_at_rest, push_files
 from spillq._cli.options import config_option, given_settings, json_option, key_option, set_option
 from spillq._cli.output import count, warn
@@ -21,6 +20,7 @@ from spillq._cli.stopping import Stop
 from spillq._config import Given, settings_from, values_of
 from spillq._delivery.forwarder import Forwarder
 from spillq._errors import SpillqError
+from spillq._format.report import decode_report
 from spillq._inspect.lanes import inspect, newest_limits, survey
 from spillq._inspect.place import Place
 from spillq._settings import BufferSettings, is_url

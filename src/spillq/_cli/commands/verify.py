@@ -1,20 +1,27 @@
 """`spillq verify`: check every stored block, and on request cut out the damage."""
 
+import os
 import sys
+import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import click
 from msgspec import Struct
 
 from spillq._cli import output
-from spillq._cli.holding import cipher_for, held_segments, keep_only, refuse_if_held
+from spillq._cli.holding import cipher_for, refuse_if_held
 from spillq._cli.options import directory_argument, json_option, key_option, lane_option
 from spillq._cli.output import Exit, count
+from spillq._format.blocks import Mark, Settled, encode_marks
 from spillq._inspect.lanes import inspect_place
 from spillq._inspect.place import Place
-from spillq._inspect.scanning import SegmentPath, read_segment, segments_of
+from spillq._inspect.scanning import Contents, SegmentPath, read_segment, segments_of
+from spillq._ranges import RangeMap
+from spillq._records import NOTHING
 from spillq._storage.cipher import Cipher
+from spillq._storage.protocol import Marks, Segment
 
 
 class Damage(Struct):
@@ -91,20 +98,32 @@ def _check(
 
 def _repair(place: Place, lane: str, damaged: dict[str, Damage], cipher: Cipher | None) -> None:
     assert place.directory
-    with held_segments(place, lane, cipher) as (session, segments):
-        held = {segment.key: segment for segment in segments}
+    with closing(place.store.connect(lane)) as session:
+        session.open(os.urandom(10).hex(), cipher.key_id if cipher else "")
+        held = {segment.key: segment for segment in session.claim(dead=True)}
         for site in segments_of(place.directory / lane):
             if site.path in damaged and (segment := held.get(site.key)):
                 contents = read_segment(site, cipher)
                 if contents.chunks:
                     # Marks first: after a kill between the two, the damaged entries are already settled.
-                    keep_only(session, segment, contents, contents.chunks, cipher)
+                    session.mark(site.key, _marks_keeping(segment, contents, cipher))
                     session.rewrite(site.key, contents.blocks)
                 else:
                     session.delete(site.key, damaged=True)
+        session.sync()
     remaining = {site.path: site for site in segments_of(place.directory / lane)}
     for path, damage in damaged.items():
         damage.repaired = path not in remaining or not read_segment(remaining[path], cipher).problems
+
+
+def _marks_keeping(segment: Segment, intact: Contents, cipher: Cipher | None) -> Marks:
+    """Marks by which every other entry of the segment is settled."""
+    marks: RangeMap[Mark] = RangeMap()
+    marks.set(segment.summary.first, segment.summary.end, Settled.YES)
+    for chunk in intact.chunks:
+        marks.set(chunk.start, chunk.end, chunk.retry)
+    data = encode_marks(segment.key, list(marks), time.time(), 0.0, cipher if segment.key_id else None)
+    return Marks(segment.summary.totals - sum((chunk.totals for chunk in intact.chunks), NOTHING), data)
 
 
 def _show(verdict: Verdict) -> None:

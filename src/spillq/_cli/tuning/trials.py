@@ -12,11 +12,11 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer import RetryBuffer
 from spillq._cli.tuning.workload import Workload
 from spillq._clock import Clock, SystemClock
 from spillq._errors import StoreError
-from spillq._settings import BufferSettings
+from spillq._settings import BufferSettings, write_delay_for
 from spillq._units import MIB
 
 _MOST_PUSH_CALLS = 15_000  # these bound a trial's work; a longer outage is extrapolated
@@ -87,7 +87,7 @@ def run_outage(
     total = min(workload.entries, _MOST_ENTRIES, group * _MOST_PUSH_CALLS)
     total = min(total, max(int(_MOST_BYTES / workload.entry_size), 2))
     with _scratch_buffer(folder, candidate, disk, clock) as buffer:
-        delay = math.inf if candidate.sync_interval is None else buffer._engine.state.write_delay
+        delay = math.inf if candidate.sync_interval is None else write_delay_for(candidate.sync_interval)
         written, busy = _written_bytes(), 0.0
         pushed, due = 0, math.inf
         commits: list[tuple[int, int]] = []  # entries and disk bytes after each

@@ -1,4 +1,4 @@
-"""Leases and batches whose settling is awaited."""
+"""Leases whose settling is awaited."""
 
 from types import TracebackType
 from typing import Self, TypeVar
@@ -6,7 +6,6 @@ from typing import Self, TypeVar
 from spillq._buffer.api.arguments import Part
 from spillq._buffer.api.async_waiting import run
 from spillq._buffer.api.lease import LeaseBase
-from spillq._delivery.batch import BatchBase
 from spillq._records import Entry
 from spillq._settings import Duration
 
@@ -43,7 +42,3 @@ class AsyncLease(LeaseBase[T]):
             await self.ack()
         else:
             self.release()
-
-
-class AsyncBatch(BatchBase[T], AsyncLease[T]):
-    """A `Batch` for an async `send`."""

@@ -1,0 +1,155 @@
+"""A buffer as a forwarder sees it: look, lease, settle and subscribe."""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar, TypeVarTuple
+
+from spillq._buffer.api.arguments import wait_of
+from spillq._buffer.api.buffer import RetryBuffer
+from spillq._buffer.operations import pushing, settling, taking
+from spillq._buffer.state import Cause, LeaseState, State, Steps
+from spillq._buffer.state.outbox import Subscriber
+from spillq._format.chunk import Chunk, Position
+from spillq._format.entries import entries_of, readable_payloads_of
+from spillq._platform.waking import Waker
+from spillq._records import PushResult, Totals
+from spillq._settings import Duration
+
+T = TypeVar("T")
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+
+class Consumer(Generic[T]):
+    """From "Look" on, everything needs the buffer's lock: use it within `call`, `soon` or `drive`."""
+
+    def __init__(self, buffer: RetryBuffer[T]) -> None:
+        self.buffer = buffer
+        self._engine = buffer._engine
+        self.clock = self._engine.clock
+        self.is_interrupting = self._engine.is_interrupting
+
+    def call(self, action: Callable[[*Ts], R], *arguments: *Ts) -> R:
+        return self._engine.call(lambda _: action(*arguments))
+
+    def soon(self, action: Callable[[], object]) -> None:
+        """As `call`, but safe in a signal handler, where it takes effect at the next turn."""
+        (self._engine.postpone if self.is_interrupting() else self._engine.call)(lambda _: action())
+
+    def drive(self, steps: Steps[R], waker: Waker) -> Awaitable[R]:
+        return self._engine.drive(steps, waker)
+
+    def prepare_push(
+        self, payload: T, key: str | None, attrs: Mapping[str, str] | None, events: int, wait: Duration | None
+    ) -> Callable[[Callable[[Position, str], object]], Steps[PushResult]]:
+        """Encode an entry. The result pushes it, and tells its argument the entry's position and id."""
+        data, meta = self.buffer._encode(payload, key, attrs, events)
+        return partial(pushing.push, self._state, data, meta, wait_of(wait), False)
+
+    def decode_dead_letter(self, letter: Chunk) -> Any:
+        return next(entries_of(letter, readable_payloads_of(letter, self.buffer._codec), self.epoch, "dead"))
+
+    @property
+    def closed(self) -> bool:
+        return self._state.closing
+
+    @property
+    def epoch(self) -> float:
+        """Added to a time on the buffer's clock, it gives seconds since the epoch."""
+        return self._state.follow_wall_clock()
+
+    @property
+    def _state(self) -> State:
+        return self._engine.state  # a fork replaces it
+
+    # Look
+
+    @property
+    def now(self) -> float:
+        return self._state.now
+
+    @property
+    def lost(self) -> Totals:
+        """The pending entries that were ever dropped, or became dead letters."""
+        return self._state.ledger.lost
+
+    @property
+    def has_begun(self) -> bool:
+        return self._state.ownership.is_consuming
+
+    @property
+    def has_backlog(self) -> bool:
+        return self._state.live.disk.entries > 0 or self._state.ownership.claimable
+
+    @property
+    def can_persist(self) -> bool:
+        return self._state.overflow.has_disk and not self._state.jobs.error
+
+    def is_drained(self) -> bool:
+        state = self._state
+        cannot_say = state.ownership.is_remote and state.jobs.error
+        return not (state.pending or state.ownership.claimable or cannot_say)
+
+    def next_due(self) -> float:
+        """When a delay or a lease next ends."""
+        return self._state.next_due()
+
+    def waiting_since(self, most_entries: int, most_bytes: int) -> float:
+        """When the next entry was pushed: infinity if there is none, and -infinity if it should not wait."""
+        state, live, settings = self._state, self._state.live, self._state.settings
+        if state.ownership.may_miss_older:
+            return -math.inf
+        if (front := live.front(memory_first=False)) is None:
+            return math.inf
+        fills_batch = live.memory.entries >= most_entries or live.memory.size >= most_bytes
+        nears_spill = state.overflow.memory_cost() * 4 >= settings.max_memory_bytes
+        nears_drop = state.pending * 2 >= (settings.max_entries or math.inf)
+        is_urgent = live.disk.entries or fills_batch or nears_spill or nears_drop
+        return front.oldest if isinstance(front, Chunk) and not is_urgent else -math.inf
+
+    def look_again(self) -> None:
+        self._state.ownership.look_again()
+
+    # Lease, with no expiry
+
+    def begin(self) -> Steps[None]:
+        return taking.begin_consuming(self._state)
+
+    def take(self, lease: LeaseState, request: taking.Request) -> Steps[list[Chunk]]:
+        return taking.take(self._state, lease, request, math.inf)
+
+    def take_ids(self, lease: LeaseState, ids: Sequence[str]) -> Steps[list[Chunk]]:
+        return taking.take_ids(self._state, lease, ids, math.inf)
+
+    # Settle
+
+    def select(self, lease: LeaseState, ids: Sequence[str] | None) -> list[Chunk]:
+        return settling.select(self._state, lease, ids)
+
+    def ack(self, lease: LeaseState, ids: Sequence[str] | None) -> Steps[int]:
+        return settling.ack(self._state, lease, ids)
+
+    def fail(self, lease: LeaseState, error: str) -> Steps[int]:
+        return settling.fail(self._state, lease, None, error, 0.0)
+
+    def dead_letter(self, lease: LeaseState, cause: Cause) -> Steps[int]:
+        return settling.dead_letter(self._state, lease, None, cause)
+
+    def release(self, lease: LeaseState, part: Chunk | None = None) -> None:
+        self._state.release(lease, [part] if part else list(lease.unsettled.chunks))
+
+    def expire_after(self, lease: LeaseState, seconds: float) -> None:
+        settling.extend(self._state, lease, seconds)
+
+    # Subscribe
+
+    def subscribe(self, subscriber: Subscriber) -> None:
+        self._state.outbox.subscribe(subscriber)
+
+    def unsubscribe(self, subscriber: Subscriber) -> None:
+        self._state.outbox.unsubscribe(subscriber)
+
+    def publish(self, name: str, section: object, *, urgent: bool = False) -> None:
+        """Add a section to the report that other processes see."""
+        self._state.outbox.publish(name, section, urgent=urgent)
