@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spillq import ConfigError, RetryBuffer, machine
+from spillq import ConfigError, RetryBuffer
+from spillq._platform import machine
 from spillq._settings import parse_memory, redact, show_setting
 from spillq._units import GIB, MIB, parse_duration, parse_size
 
