@@ -7,7 +7,6 @@ from spillq._clock import Clock
 from spillq._delivery.batch import Batch
 from spillq._delivery.forwarder import Forwarder
 from spillq._delivery.futures import Receipt
-from spillq._delivery.history import Delivery
 from spillq._delivery.outcomes import (
     BatchTooLarge,
     Delivered,
@@ -16,7 +15,7 @@ from spillq._delivery.outcomes import (
     Unauthorized,
     Unavailable,
 )
-from spillq._delivery.status import ForwarderStatus
+from spillq._delivery.status import Delivery, ForwarderStatus
 from spillq._errors import (
     BufferClosed,
     BufferFull,

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from spillq._buffer import RetryBuffer, overview_of
-from spillq._errors import ConfigError
+from spillq import ConfigError, DropReason, RetryBuffer, Stats
+from spillq._buffer import overview_of
 from spillq._inspect import summarize_lane
 from spillq._inspect.status import DeliveryStatus, LaneStatus, RunStatus
-from spillq._records import DropReason, Stats
 
 if TYPE_CHECKING:
     from spillq._delivery.status import ForwarderStatus

@@ -78,7 +78,7 @@ NO_LOSSES = Losses(0, 0, 0, ByReason())
 
 
 def entry_id(run: str, seq: int) -> str:
-    return f"{run}-{seq}"
+    return f"{run}-{seq}" if run else ""
 
 
 class _Result(Struct, frozen=True, gc=False, kw_only=True):
@@ -107,7 +107,7 @@ class PushResult(_Result, frozen=True, gc=False):
     @property
     def id(self) -> str:
         """The entry's id, or that of the pending entry that it duplicates. Empty if it has none."""
-        return entry_id(self._run, self._seq) if self._run else ""
+        return entry_id(self._run, self._seq)
 
     def __repr__(self) -> str:
         return f"PushResult(id={self.id!r}, duplicate={self.duplicate}, dropped={self.dropped})"
@@ -172,7 +172,7 @@ class Drop(Struct, frozen=True):
 
 
 class Stats(Struct, frozen=True, kw_only=True):
-    """The books of one process at one instant. docs/api.md defines each field."""
+    """The counts and sizes of one process at one instant. docs/api.md defines each field."""
 
     memory_entries: int
     memory_bytes: int

@@ -10,10 +10,8 @@ from datetime import date
 from itertools import islice
 from typing import Any
 
-from spillq._buffer import RetryBuffer
-from spillq._delivery.forwarder import Forwarder
+from spillq import BufferClosed, ConfigError, EntryTooLarge, Forwarder, RetryBuffer, SpillqError
 from spillq._delivery.outcomes import SENDING
-from spillq._errors import BufferClosed, ConfigError, EntryTooLarge, SpillqError
 from spillq._forwarder_settings import ForwarderOptions
 
 __all__ = ["BufferHandler"]

@@ -1,5 +1,7 @@
 """Servers that are down, frozen, full or forgetful, replies that are lost, and holders that stall."""
 
+import os
+
 import pytest
 import redis
 
@@ -115,6 +117,21 @@ def test_a_spill_that_is_first_to_find_the_data_lost_drops_nothing(server, host)
     buffer.close()
     assert assert_balanced(buffer).dropped_entries == 0
     assert drain(host(server.url)) == numbered(0, 2000)
+
+
+def test_many_lost_segments_are_written_again_in_order(server, host):
+    payloads = [b"%06d" % number + os.urandom(20_000) for number in range(1200)]
+    buffer = host(server.url, clock=FakeClock(), max_memory_bytes="64MiB", sync_interval=None)
+    buffer.push_many(payloads[:1000])
+    buffer.sync()
+    server.client.flushall()
+    buffer.push_many(payloads[1000:])
+    assert not buffer.close()
+    heir, found = host(server.url), []
+    while lease := heir.lease(50):
+        found += lease.payloads
+        lease.ack()
+    assert [payload[:6] for payload in found] == [payload[:6] for payload in payloads]
 
 
 @pytest.mark.parametrize("damage", [b"", b"\x91\x92junk"])

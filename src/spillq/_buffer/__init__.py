@@ -9,27 +9,3 @@ from spillq._buffer.api.lease import Lease, LeaseBase
 from spillq._buffer.api.opening import store_at
 from spillq._buffer.operations.taking import RETRY_READ, Request
 from spillq._buffer.state import Cause, Departure, LeaseState, Outcome, Steps
-
-__all__ = [
-    "RETRY_READ",
-    "Cause",
-    "Consumer",
-    "DeadLetters",
-    "Departure",
-    "Lease",
-    "LeaseBase",
-    "LeaseState",
-    "Outcome",
-    "Part",
-    "Request",
-    "RetryBuffer",
-    "Steps",
-    "ids_of",
-    "lifetime",
-    "overview_of",
-    "packed_note",
-    "purge_pushed_by",
-    "push_many_or_keep_in_memory",
-    "status_of",
-    "store_at",
-]

@@ -4,5 +4,3 @@ from spillq._buffer.api.async_buffer import AsyncRetryBuffer
 from spillq._buffer.api.async_dead_letters import AsyncDeadLetters
 from spillq._buffer.api.async_lease import AsyncLease
 from spillq._buffer.api.async_waiting import LoopWaker
-
-__all__ = ["AsyncDeadLetters", "AsyncLease", "AsyncRetryBuffer", "LoopWaker"]

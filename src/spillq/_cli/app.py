@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
+from spillq import ConfigError, SpillqError
 from spillq._cli.output import Exit, Failure, warnings_to_stderr
-from spillq._errors import ConfigError, SpillqError
 
 COMMANDS = ("forward", "replay", "inspect", "dump", "verify", "dead", "purge", "config", "tune")
 

@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from spillq._buffer import RetryBuffer, push_many_or_keep_in_memory
+from spillq import BufferFull, ConfigError, RetryBuffer, StoreError
+from spillq._buffer import push_many_or_keep_in_memory
 from spillq._cli import output
 from spillq._cli.lines import LineCutter, is_regular, read_lines
 from spillq._cli.output import warn
 from spillq._cli.stopping import Stop
 from spillq._clock import Throttle
-from spillq._errors import BufferFull, ConfigError, StoreError
 from spillq._format.chunk import ENTRY_OVERHEAD
 
 _LOOK = 0.02  # seconds between a blocked push's looks at signals, and at whether waiting can help

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from spillq._buffer import Consumer, RetryBuffer
+from spillq import BufferSettings, EncryptionKeyError, RetryBuffer
+from spillq._buffer import Consumer
 from spillq._cli.output import Exit, Failure
-from spillq._errors import EncryptionKeyError
 from spillq._format.report import decode_report
 from spillq._inspect.lanes import COMMAND_SECTION, newest_limits, survey
 from spillq._inspect.place import Place
-from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher, keys_needed, load_cipher
 
 _NO_LIMIT = 1 << 60

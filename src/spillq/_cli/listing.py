@@ -10,12 +10,12 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from spillq import Entry
 from spillq._cli.holding import cipher_for
 from spillq._cli.output import count, progress, warn
 from spillq._format.payload import pack
 from spillq._inspect.place import Place
 from spillq._inspect.scanning import entries_in, read_segment, segments_of
-from spillq._records import Entry
 
 
 class Listing:

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
+from spillq import BufferSettings, ConfigError
 from spillq._cli.output import Exit, Failure, safe
 from spillq._config import TABLES, ConfigSource, Given, gather
-from spillq._errors import ConfigError
 from spillq._inspect.place import Place
-from spillq._settings import BufferSettings, checked, rules
+from spillq._settings import checked, rules
 from spillq._units import parse_duration
 
 

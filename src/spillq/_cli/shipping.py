@@ -10,14 +10,13 @@ from typing import Any, NoReturn, TypeVar, get_args
 import click
 from msgspec import Struct
 
+from spillq import ConfigError, Forwarder, ForwarderStatus, StoreError
 from spillq._buffer import overview_of
 from spillq._cli import output
 from spillq._cli.options import DURATION, Parsed
 from spillq._cli.output import Exit, count
 from spillq._cli.stopping import Stop
-from spillq._delivery.forwarder import Forwarder, drain_unless
-from spillq._delivery.status import ForwarderStatus
-from spillq._errors import ConfigError, StoreError
+from spillq._delivery.forwarder import drain_unless
 from spillq._inspect.lanes import summarize_lane
 from spillq._settings import is_url, optional
 from spillq._units import parse_duration

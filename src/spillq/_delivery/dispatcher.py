@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from spillq._buffer import RETRY_READ, Cause, Consumer, Departure, Steps
 from spillq._delivery.classify import Verdict
 from spillq._delivery.futures import Futures, Waiting
-from spillq._delivery.history import Delivery, outcome_of
 from spillq._delivery.outcomes import Unavailable
 from spillq._delivery.picking import Pick, Picker, ids_in
 from spillq._delivery.policy import Action, Policy
@@ -146,17 +145,15 @@ class Dispatcher:
             if self._offered_at() < math.inf:  # there is something, and it could not be read
                 self._read_at = self._consumer.now + RETRY_READ
             return None
-        backoff = self.policy.backoff
-        if (
-            self.stopped or self._consumer.closed or backoff.opens_at > self._consumer.now
-        ):  # while the disk was being read
+        backoff, now = self.policy.backoff, self._consumer.now
+        if self.stopped or self._consumer.closed or backoff.opens_at > now:  # while the disk was being read
             self._consumer.release(pick[0])
             self._picker.unpark()
             return None
-        flight = Flight(pick, self._consumer.lost - self._lost_told, self._consumer.now)
+        flight = Flight(pick, self._consumer.lost - self._lost_told, now)
         self._lost_told = self._consumer.lost
         self.flights[flight] = None
-        backoff.sending(flight.attempt.entries, self._consumer.now)
+        backoff.sending(flight.attempt.entries, now)
         return flight
 
     def ack(self, flight: Flight, ids: Sequence[str] | None) -> Steps[int]:
@@ -174,7 +171,9 @@ class Dispatcher:
         try:
             if verdict is None and flight.released and not (flight.acked or flight.lease.unsettled.chunks):
                 verdict = _ALL_RELEASED
-            self._record(flight, verdict)
+            if self._settings.history:
+                size = sum(chunk.size for chunk in flight.chunks)
+                self.tracker.record(flight.attempt, size, flight.started_at, verdict)
             if verdict:
                 yield from self._failed(flight, verdict)
                 return
@@ -191,7 +190,7 @@ class Dispatcher:
             self.land(flight, value)
 
     def _failed(self, flight: Flight, verdict: Verdict) -> Steps[None]:
-        lease, tracker = flight.lease, self.tracker
+        lease, tracker, now = flight.lease, self.tracker, self._consumer.now
         if flight.acked:  # a part got through, so this failure begins a new run
             self.policy.backoff.succeeded(flight.attempt.round)
             tracker.note_success()
@@ -200,22 +199,11 @@ class Dispatcher:
         if lease.unsettled.entries < len(left):
             unsettled = set(ids_in(lease.unsettled.chunks))
             left = [name for name in left if name in unsettled]
-        action = self.policy.failed(
-            flight.attempt, verdict.error, left, lease.unsettled.size, self._consumer.now
-        )
+        action = self.policy.failed(flight.attempt, verdict.error, left, lease.unsettled.size, now)
         if action is Action.BURY:
             yield from self._consumer.dead_letter(lease, Cause(verdict.text, verdict.status, verdict.problem))
         elif action is Action.CHARGE and not self.finishing:
             yield from self._consumer.fail(lease, verdict.text)
-
-    def _record(self, flight: Flight, verdict: Verdict | None) -> None:
-        if self._settings.history:
-            now, size = self._consumer.now, sum(chunk.size for chunk in flight.chunks)
-            times = now + self._consumer.epoch, now - flight.started_at
-            outcome = (outcome_of(verdict.error), verdict.text) if verdict else (outcome_of(None), None)
-            self.tracker.history.append(
-                Delivery(*times, flight.attempt.first, flight.attempt.entries, size, *outcome)
-            )
 
     def land(self, flight: Flight, value: object = None) -> None:
         """End a flight. What it still holds goes back, uncharged."""

@@ -109,8 +109,5 @@ class Picker:
         return (lease, chunks, attempt) if chunks else None
 
     def _picked(self, lease: LeaseState, chunks: list[Chunk]) -> Pick:
-        return (
-            lease,
-            chunks,
-            Attempt(next(ids_in(chunks)), lease.unsettled.entries, self._policy.backoff.round),
-        )
+        attempt = Attempt(next(ids_in(chunks)), lease.unsettled.entries, self._policy.backoff.round)
+        return lease, chunks, attempt

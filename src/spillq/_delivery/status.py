@@ -5,34 +5,45 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from spillq._buffer import Consumer
 from spillq._clock import Throttle
 from spillq._delivery.backoff import Backoff, Circuit, Pause
-from spillq._delivery.history import Delivery
+from spillq._delivery.classify import Verdict
+from spillq._delivery.outcomes import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
+from spillq._delivery.policy import Attempt
 from spillq._records import NOTHING
 
 logger = logging.getLogger("spillq")
 
 _LOG_INTERVAL = 60.0  # seconds between lines of one kind
-_PUBLISHED = (
-    "circuit",
-    "paused",
-    "last_error",
-    "last_error_at",
-    "last_success_at",
-    "next_attempt_at",
-    "delivered_batches",
-    "delivered_entries",
-    "failed_sends",
-    "dead_lettered",
-)
+_UNPUBLISHED = ("closed", "in_flight", "history")
+SendOutcome = Literal["delivered", "unavailable", "unauthorized", "rejected", "too_large", "failed"]
+_OUTCOMES: dict[type[DeliveryError], SendOutcome] = {
+    Unavailable: "unavailable",
+    Unauthorized: "unauthorized",
+    Rejected: "rejected",
+    BatchTooLarge: "too_large",
+}
 
 Notifications = deque[Callable[[], object]]
 """Callbacks and log calls, queued under the lock to be made outside it."""
+
+
+class Delivery(Struct, frozen=True):
+    """One send. `at` is when it ended, in seconds since the epoch."""
+
+    at: float
+    duration: float
+    first_id: str
+    entries: int
+    bytes: int
+    outcome: SendOutcome
+    error: str | None
 
 
 class ForwarderStatus(Struct, frozen=True, kw_only=True):
@@ -56,6 +67,10 @@ class ForwarderStatus(Struct, frozen=True, kw_only=True):
     history: Sequence[Delivery]
 
 
+def _outcome_of(error: DeliveryError) -> SendOutcome:
+    return next((name for kind, name in _OUTCOMES.items() if isinstance(error, kind)), "failed")
+
+
 class StatusTracker:
     def __init__(
         self, consumer: Consumer[Any], backoff: Backoff, history: int, notifications: Notifications
@@ -72,6 +87,11 @@ class StatusTracker:
         self._published: object = (False, None, None, False)
         self._throttle = Throttle(_LOG_INTERVAL)
         self._logged_trouble: str | None = None
+
+    def record(self, attempt: Attempt, size: int, started_at: float, verdict: Verdict | None) -> None:
+        now, outcome = self._consumer.now, _outcome_of(verdict.error) if verdict else "delivered"
+        sent = now + self._consumer.epoch, now - started_at, attempt.first, attempt.entries, size
+        self.history.append(Delivery(*sent, outcome, verdict.text if verdict else None))
 
     def note_success(self) -> None:
         self.last_success_at = self._consumer.now + self._consumer.epoch
@@ -106,7 +126,7 @@ class StatusTracker:
     def publish(self) -> None:
         """Update what `spillq inspect` shows. Only trouble, or its end, is worth a write."""
         status = self.status(0, closed=False)
-        section = {name: getattr(status, name) for name in _PUBLISHED}
+        section = {name: value for name, value in asdict(status).items() if name not in _UNPUBLISHED}
         summary = status.circuit != "closed", status.paused, status.last_error_at, self._backoff.failures > 0
         self._consumer.publish("delivery", section, urgent=summary != self._published)
         if summary != self._published:
@@ -132,7 +152,6 @@ class StatusTracker:
         if not self._throttle.allows(kind, now=self._consumer.now):
             return False
         line = f"{kind}: {detail}" if detail else kind
-        self._notifications.append(
-            partial(logger.log, level, "forwarder of %r: %s", self._consumer.buffer.settings.name, line)
-        )
+        name = self._consumer.buffer.settings.name
+        self._notifications.append(partial(logger.log, level, "forwarder of %r: %s", name, line))
         return True

@@ -67,7 +67,8 @@ _marks_decoder = msgspec.msgpack.Decoder(list[_StoredMark])
 def encode_block(
     key: SegmentKey, chunks: Sequence[Chunk], epoch: float, effort: Effort, cipher: Cipher | None
 ) -> Block:
-    """Encode chunks that are in order, and whose columns hold nothing else."""
+    """Encode chunks that are in order, and whose columns hold nothing else. `epoch` is for new ones."""
+    epoch = epoch if chunks[0].epoch is None else chunks[0].epoch
     index = _Index(epoch, [], [], [])
     payloads: list[bytes] = []
     totals = NOTHING
@@ -93,7 +94,7 @@ def encode_block(
 
 
 def decode_block(
-    key: SegmentKey, run: Run, block: Block, cipher: Cipher | None, *, with_payloads: bool = True
+    key: SegmentKey, run: Run, block: Block, cipher: Cipher | None, with_payloads: bool = True
 ) -> list[Chunk]:
     """Decode a block, or raise DamagedValue. Without payloads, only its start is unpacked."""
     context = context_of(key, block.header)

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -221,12 +222,7 @@ class Chunk:
             yield from ((seq, meta.key) for seq, meta in enumerate(metas, self.start) if meta and meta.key)
 
 
-def position_of(chunk: Chunk) -> Position:
-    return chunk.run, chunk.start
-
-
-def _end_of(chunk: Chunk) -> Position:
-    return chunk.run, chunk.end
+position_of, end_of = attrgetter("run", "start"), attrgetter("run", "end")
 
 
 class ChunkList:
@@ -251,10 +247,8 @@ class ChunkList:
     def remove(self, part: Chunk) -> None:
         """Take out a listed chunk, or a slice of one."""
         chunks = self.chunks
-        chunk = chunks[0]
-        index = (
-            0 if chunk.start == part.start and chunk.run == part.run else self._index(part.run, part.start)
-        )
+        is_first = chunks[0].start == part.start and chunks[0].run == part.run
+        index = 0 if is_first else self._index(part.run, part.start)
         chunk = chunks[index]
         if part.start == chunk.start and part.end < chunk.end:
             chunk.advance(part)
@@ -284,4 +278,4 @@ class ChunkList:
         return self.chunks[self._index(run, start) : bisect_left(self.chunks, (run, end), key=position_of)]
 
     def _index(self, run: Run, seq: int) -> int:
-        return bisect_right(self.chunks, (run, seq), key=_end_of)
+        return bisect_right(self.chunks, (run, seq), key=end_of)

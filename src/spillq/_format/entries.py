@@ -1,12 +1,13 @@
 """Chunks as the records that users see. Decoding happens here, outside the lock."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from typing import Any
 
-from spillq._format.chunk import Chunk, is_uniform
+from spillq._format.chunk import Chunk, Meta, is_uniform, position_of
 from spillq._format.dead_record import unpack_dead_record
 from spillq._format.payload import attrs_of, decode, key_of, unpack
-from spillq._records import Codec, DeadLetter, Entry, EntryState, LostEntry, entry_id
+from spillq._platform.threads import cached_property
+from spillq._records import Codec, DeadLetter, Entry, EntryState, LostEntry
 
 
 class Undecodable:
@@ -64,36 +65,25 @@ class LostEntries(Sequence[LostEntry]):
     """Built on first use, since most callbacks only count."""
 
     def __init__(self, chunks: Sequence[Chunk]) -> None:
-        self._columns = [
-            (*chunk.id_range, chunk.metas[chunk.start - chunk.base : chunk.end - chunk.base])
-            for chunk in sorted(chunks, key=lambda chunk: chunk.position)
+        self._chunks = sorted(chunks, key=position_of)
+
+    @cached_property
+    def _entries(self) -> list[LostEntry]:
+        return [
+            LostEntry(_first_id(name, meta), key_of(meta), attrs_of(meta), meta.events if meta else 1)
+            for chunk in self._chunks
+            for name, meta in zip(chunk.ids(), chunk.metas[chunk.start - chunk.base :], strict=False)
         ]
-        self._entries: list[LostEntry] | None = None
 
     def __len__(self) -> int:
-        return sum(len(metas) for _, _, metas in self._columns)
+        return sum(map(len, self._chunks))
 
-    @overload
-    def __getitem__(self, index: int) -> LostEntry: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[LostEntry]: ...
-
-    def __getitem__(self, index: int | slice) -> LostEntry | Sequence[LostEntry]:
-        if self._entries is None:
-            self._entries = [
-                LostEntry(
-                    unpack_dead_record(meta.dead_record).id
-                    if meta and meta.dead_record
-                    else run and entry_id(run, seq),
-                    key_of(meta),
-                    attrs_of(meta),
-                    meta.events if meta else 1,
-                )
-                for run, numbers, metas in self._columns
-                for seq, meta in zip(numbers, metas, strict=True)
-            ]
+    def __getitem__(self, index: Any) -> Any:
         return self._entries[index]
 
     def __repr__(self) -> str:
         return f"<{len(self)} lost entries>"
+
+
+def _first_id(name: str, meta: Meta | None) -> str:
+    return unpack_dead_record(meta.dead_record).id if meta and meta.dead_record else name

@@ -2,5 +2,3 @@
 
 from spillq._inspect.lanes import inspect, summarize_lane
 from spillq._inspect.status import DeliveryStatus, Inspection, LaneStatus, RunStatus
-
-__all__ = ["DeliveryStatus", "Inspection", "LaneStatus", "RunStatus", "inspect", "summarize_lane"]

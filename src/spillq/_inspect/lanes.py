@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -41,11 +42,8 @@ def inspect_place(place: Place, only: str | None = None) -> Inspection:
 
 
 def survey(store: Store, name: str) -> list[RunInfo]:
-    session = store.connect(name)
-    try:
+    with closing(store.connect(name)) as session:
         return session.survey()
-    finally:
-        session.close()
 
 
 def summarize_lane(
@@ -57,14 +55,14 @@ def summarize_lane(
     statuses = [_run_status(run, report) for run, report in zip(runs, reports, strict=True)]
     segments = [segment for run in runs for segment in run.segments]
     pending, dead = _totals(segments, dead=False), _totals(segments, dead=True)
-    books = [report.stats for report in reports if report]
+    counts = [report.stats for report in reports if report]
     dropped = ByReason()
-    for stats in books:
+    for stats in counts:
         for reason, totals in stats.dropped.items():
             dropped[reason] += totals
     # A closed run's rate and errors are history, even if another process has adopted it since.
     current = _current(statuses)
-    live_books = [run.stats for run in current if run.owner and run.stats]
+    live_counts = [run.stats for run in current if run.owner and run.stats]
     limits = newest_limits(reports)
     return LaneStatus(
         name=name,
@@ -80,11 +78,11 @@ def summarize_lane(
         encrypted=any(run.encrypted for run in statuses),
         limit=_binding_limit(limits) if limits else None,
         disk_limit_bytes=limits.stats.disk_limit_bytes if limits else None,
-        headroom_seconds=min(_known(stats.headroom_seconds for stats in live_books), default=None),
-        dropped_entries=sum(stats.dropped_entries for stats in books),
+        headroom_seconds=min(_known(stats.headroom_seconds for stats in live_counts), default=None),
+        dropped_entries=sum(stats.dropped_entries for stats in counts),
         dropped=dropped,
-        last_drop_at=max(_known(stats.last_drop_at for stats in books), default=None),
-        store_error=next((stats.store_error for stats in live_books if stats.store_error), None),
+        last_drop_at=max(_known(stats.last_drop_at for stats in counts), default=None),
+        store_error=next((stats.store_error for stats in live_counts if stats.store_error), None),
         delivery=next((run.delivery for run in current if run.delivery), None),
         runs=statuses,
     )

@@ -121,7 +121,7 @@ def within(seconds: float, work: Callable[[], T]) -> T:
         except BaseException as error:
             errors.append(error)
 
-    if not (thread := Thread.start("spillq-open", run)):
+    if not (thread := Thread.start("spillq-disk", run)):
         return work()
     if not thread.join(seconds):
         raise Overdue

@@ -6,18 +6,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Self, TypeVar, Unpack
 
-from spillq._buffer import RetryBuffer
+from spillq import DeadLetter, Receipt, RetryBuffer, SpillqError, Unavailable
 from spillq._buffer.aio import AsyncLease, AsyncRetryBuffer, LoopWaker
 from spillq._delivery.base import ForwarderBase
 from spillq._delivery.batch import BatchBase
 from spillq._delivery.classify import Classifier
 from spillq._delivery.dispatcher import Flight
-from spillq._delivery.futures import Receipt
-from spillq._delivery.outcomes import Unavailable
-from spillq._errors import SpillqError
 from spillq._forwarder_settings import ForwarderOptions
 from spillq._platform.waking import Waker
-from spillq._records import DeadLetter
 from spillq._settings import Duration
 
 T = TypeVar("T")

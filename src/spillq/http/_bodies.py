@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from spillq._delivery.outcomes import Rejected
+from spillq import Rejected
 
 BodyFormat = Literal["ndjson", "json", "raw"]
 

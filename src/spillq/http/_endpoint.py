@@ -14,9 +14,8 @@ from msgspec import Struct
 from urllib3.exceptions import HTTPError, LocationParseError, NewConnectionError
 from urllib3.util import Url, parse_url
 
-from spillq._delivery.outcomes import Unavailable
+from spillq import ConfigError, Unavailable
 from spillq._delivery.scrubbing import scrub
-from spillq._errors import ConfigError
 from spillq._settings import PathLike
 from spillq.http._headers import masked
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from spillq import ConfigError
 from spillq._delivery.scrubbing import scrub
-from spillq._errors import ConfigError
 
 _SHORTEST_SECRET = 6
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)

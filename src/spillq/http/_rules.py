@@ -3,14 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
-from spillq._delivery.outcomes import (
-    BatchTooLarge,
-    DeliveryError,
-    Rejected,
-    Unauthorized,
-    Unavailable,
-    error_for_status,
-)
+from spillq import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
+from spillq._delivery.outcomes import error_for_status
 from spillq._delivery.scrubbing import scrub
 from spillq.http._bodies import BodyFormat
 from spillq.http._endpoint import Response

@@ -4,9 +4,8 @@ import ssl
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from spillq._delivery.batch import Batch, ack_part
-from spillq._delivery.outcomes import Rejected, Unauthorized, Unavailable
-from spillq._errors import ConfigError
+from spillq import Batch, ConfigError, Rejected, Unauthorized, Unavailable
+from spillq._delivery.batch import ack_part
 from spillq._settings import Duration, PathLike, above_zero, checked, one_of
 from spillq._units import parse_duration
 from spillq.http import _bodies

@@ -22,7 +22,7 @@ from opentelemetry.sdk.metrics.view import Aggregation
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from spillq._errors import SpillqError
+from spillq import SpillqError
 from spillq._settings import PathLike, checked, optional
 from spillq._units import parse_count, parse_size
 from spillq.otel import _preferences

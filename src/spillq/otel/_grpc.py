@@ -12,8 +12,7 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from grpc import StatusCode
 
-from spillq._delivery.outcomes import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
-from spillq._errors import ConfigError
+from spillq import BatchTooLarge, ConfigError, DeliveryError, Rejected, Unauthorized, Unavailable
 from spillq.http._endpoint import TimedOut, tls_context
 from spillq.http._headers import masked_text
 from spillq.otel._options import Options

@@ -3,7 +3,7 @@
 from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status
 
-from spillq._delivery.outcomes import Rejected, Unavailable
+from spillq import Rejected, Unavailable
 from spillq._delivery.scrubbing import scrub
 from spillq.http._endpoint import Endpoint, Response, TimedOut, compress, tls_context
 from spillq.http._headers import masked

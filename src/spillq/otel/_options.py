@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from opentelemetry.util.re import parse_env_headers
 
-from spillq._errors import ConfigError
+from spillq import ConfigError
 from spillq._settings import PathLike, above_zero, checked, one_of
 from spillq._units import parse_duration
 from spillq.http._endpoint import Compression

@@ -2,21 +2,19 @@
 
 import math
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from spillq._buffer import RetryBuffer
+from spillq import BufferSettings, ConfigError, Forwarder, ForwarderStatus, RetryBuffer, SpillqError
 from spillq._config import arguments_from
-from spillq._delivery.forwarder import Forwarder, drain_unless
-from spillq._delivery.status import ForwarderStatus
-from spillq._errors import ConfigError, SpillqError
+from spillq._delivery.forwarder import drain_unless
 from spillq._forwarder_settings import ForwarderOptions
 from spillq._platform import lifecycle
-from spillq._settings import BufferSettings, checked, rules
+from spillq._platform.threads import Overdue, within
+from spillq._settings import checked, rules
 from spillq.otel._directory import default_directory
 from spillq.otel._options import Options
 from spillq.otel._sender import OtlpSender
@@ -122,15 +120,5 @@ def _storing(arguments: Mapping[str, Any], signal: str) -> dict[str, Any]:
 
 def _finish_by(deadline: float, action: Callable[[], object]) -> None:
     """Wait for the disk until the deadline, and no longer. The buffer's exit hook finishes what is left."""
-
-    def run() -> None:
-        with suppress(SpillqError):  # the buffer has logged it, and counted any loss
-            action()
-
-    thread = threading.Thread(target=run, name="spillq-flush", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:  # the interpreter is exiting
-        run()
-    else:
-        thread.join(min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
+    with suppress(SpillqError, Overdue):  # the buffer has logged it, and counted any loss
+        within(max(deadline - time.monotonic(), 0), action)

@@ -10,8 +10,9 @@ from typing import Protocol
 
 from opentelemetry import context, trace
 
+from spillq import Batch
 from spillq._clock import Throttle
-from spillq._delivery.batch import Batch, ack_part
+from spillq._delivery.batch import ack_part
 from spillq.http._endpoint import TimedOut
 from spillq.http._headers import masked_text
 from spillq.otel._http import HttpTransport

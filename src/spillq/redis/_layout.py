@@ -1,12 +1,13 @@
-"""The names of a lane's keys, and how segments are encoded in them. docs/redis.md describes each key."""
+"""A lane's keys, the scripts that work on them, and how segments are encoded. See docs/redis.md."""
 
 from collections.abc import Sequence
+from importlib.resources import files
 from typing import NamedTuple, Self
 from urllib.parse import quote, unquote
 
 import msgspec
 
-from spillq._records import Totals
+from spillq import Totals
 from spillq._storage.protocol import Block, Marks, Segment, SegmentKey, Summary
 
 SEGMENT_OVERHEAD = 512  # bytes charged for a segment's stream entry, pending entry and hash fields
@@ -14,6 +15,14 @@ SEGMENT_OVERHEAD = 512  # bytes charged for a segment's stream entry, pending en
 # Not memoryview, which would save a copy: those of msgspec 0.19 have the length of the whole message.
 _blocks_decoder = msgspec.msgpack.Decoder(list[tuple[bytes, bytes]])
 _marks_decoder = msgspec.msgpack.Decoder(tuple[Totals, bytes])
+
+
+def _script(name: str) -> bytes:
+    parts = (files("spillq.redis").joinpath(file).read_bytes() for file in ("common.lua", name))
+    return b"local OVERHEAD = %d\n" % SEGMENT_OVERHEAD + b"".join(parts)
+
+
+SESSION, SURVEY = _script("session.lua"), _script("survey.lua")
 
 
 class Keys(NamedTuple):

@@ -6,7 +6,7 @@ from hashlib import sha1
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from spillq._errors import ConfigError, StoreError
+from spillq import ConfigError, StoreError
 
 try:
     import redis

@@ -14,8 +14,8 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from spillq._errors import StoreError
-from spillq._records import NOTHING, Totals
+from spillq import StoreError, Totals
+from spillq._records import NOTHING
 from spillq._storage.notices import Notices
 from spillq._storage.protocol import (
     Block,
@@ -31,8 +31,7 @@ from spillq._storage.protocol import (
     summarize,
 )
 from spillq.redis import _layout as layout
-from spillq.redis._layout import Keys, Row, name_of
-from spillq.redis._scripts import SESSION
+from spillq.redis._layout import SESSION, Keys, Row, name_of
 from spillq.redis._server import Argument, Link
 from spillq.redis._survey import survey
 

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable
+from contextlib import closing
 from typing import TYPE_CHECKING, TypeVar
 
-from spillq._errors import ConfigError
+from spillq import ConfigError
 from spillq._settings import Duration, at_least, checked
 from spillq._storage.protocol import StoreSession
 from spillq._units import parse_duration
@@ -75,11 +76,8 @@ class RedisStore:
 
     def lanes(self) -> list[str]:
         """The names of the lanes under this prefix. It scans the database's keys."""
-        link = self._server.link()
-        try:
+        with closing(self._server.link()) as link:
             return sorted({lane_of(key) for key in link.scan(lane_pattern(self.prefix))})
-        finally:
-            link.close()
 
     def __str__(self) -> str:
         return self.location

@@ -3,8 +3,7 @@
 from collections import defaultdict
 
 from spillq._storage.protocol import RunInfo, Segment
-from spillq.redis._layout import Keys, Row
-from spillq.redis._scripts import SURVEY
+from spillq.redis._layout import SURVEY, Keys, Row
 from spillq.redis._server import Link
 
 _PAGE = 500  # segments for each call, so that a long backlog does not hold the server up

@@ -5,10 +5,10 @@ import time
 from collections import deque
 from typing import Any
 
+from spillq import ConfigError
 from spillq._delivery.base import ForwarderBase, clock_of, next_send_at
 from spillq._delivery.batch import BatchBase
 from spillq._delivery.classify import verdict_on
-from spillq._errors import ConfigError
 from spillq._settings import Duration, checked
 from spillq._units import parse_duration
 from spillq.testing.clock import FakeClock

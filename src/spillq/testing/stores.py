@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
-from spillq._buffer import RetryBuffer
+from spillq import RetryBuffer
+from spillq._inspect.lanes import survey
 from spillq.store import (
     Block,
     Fate,
@@ -107,11 +108,7 @@ class StoreContract:
             return [_append(session, block, dead=dead) for block in blocks]
 
     def _surveyed(self) -> list[Segment]:
-        session = self.store.connect("lane")
-        try:
-            return [segment for run in session.survey() for segment in run.segments]
-        finally:
-            session.close()
+        return [segment for run in survey(self.store, "lane") for segment in run.segments]
 
     def test_a_new_lane_is_empty(self) -> None:
         _same(self._surveyed(), [], "the survey")

@@ -92,11 +92,9 @@ class AsyncRetryBuffer(Generic[T]):
     async def open(self) -> Self:
         """Take over what earlier runs left, on a thread. Opening twice is harmless."""
         if self._buffer is None:
-            opening = self._opening = self._opening or asyncio.get_running_loop().run_in_executor(
-                None, self._open
-            )
+            self._opening = self._opening or asyncio.get_running_loop().run_in_executor(None, self._open)
             try:
-                self._buffer = await asyncio.shield(opening)
+                self._buffer = await asyncio.shield(self._opening)
             except Exception:
                 self._opening = None
                 raise

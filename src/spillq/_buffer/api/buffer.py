@@ -129,12 +129,12 @@ class RetryBuffer(BufferBase[T]):
     def _push_in_turn(
         self, operation: Callable[..., Any], data: bytes, meta: Meta | None, wait: Duration | None
     ) -> PushResult:
-        engine = self._engine
-        seconds = wait_of(wait)
+        engine, seconds = self._engine, wait_of(wait)
         if engine.is_interrupting():
             if operation is pushing.push:
                 pushing.check_unattended(engine.state, data, meta, self._fast_path.pending(engine.state))
-            engine.postpone_push(pushing.offer_unattended(engine.state, data, meta))
+            engine.state.admit_later(pushing.offer_unattended(engine.state, data, meta))
+            engine.postpone(lambda state: None)  # shuts the fast path, and brings on a turn
             return PushResult("", 0)
         result: PushResult = engine.run(operation(engine.state, data, meta, seconds), open_fast_path=True)
         return result
@@ -183,19 +183,16 @@ class RetryBuffer(BufferBase[T]):
                 lock.release()
             except RuntimeError:
                 pass
-        if index < 0:
-            values = self.pop_many(1, order)
-            return values[0] if values else None
-        meta = chunk.metas[index]
-        if meta is None and self._raw:
-            return chunk.payloads[index]  # type: ignore[return-value]
-        try:
-            value: T = decode(chunk.payloads[index], meta, self._codec)
-        except Exception as error:
-            self._bury_popped(chunk, index, error)
-            values = self.pop_many(1, order)
-            return values[0] if values else None
-        return value
+        if index >= 0:
+            meta = chunk.metas[index]
+            if meta is None and self._raw:
+                return chunk.payloads[index]  # type: ignore[return-value]
+            try:
+                return decode(chunk.payloads[index], meta, self._codec)  # type: ignore[no-any-return]
+            except Exception as error:
+                self._bury_popped(chunk, index, error)
+        values = self.pop_many(1, order)
+        return values[0] if values else None
 
     def pop_many(self, count: int, order: Order = "memory_first") -> list[T]:
         """Remove and return up to `count` payloads."""
@@ -229,7 +226,8 @@ class RetryBuffer(BufferBase[T]):
 
     def _pending_entries(self, wanted: EntryState | None) -> Iterator[Entry[T]]:
         engine, state = self._engine, self._engine.state
-        position, (end, _pin) = browsing.START, engine.run(browsing.begin(state))
+        _pin = engine.run(taking.pin(state))  # positions hold for as long as it lives
+        position, end = browsing.START, (state.run, engine.call(lambda state: state.live.next_seq))
         while position < end:
             page = browsing.page(state, state.live, position, end, leased_only=wanted == "leased")
             pending, position = engine.run(page)
@@ -245,7 +243,7 @@ class RetryBuffer(BufferBase[T]):
 
     @property
     def dead_letters(self) -> DeadLetters[T]:
-        return DeadLetters(self._engine, self._codec, self)
+        return DeadLetters(self)
 
     def sync(self) -> None:
         """Make everything so far durable, leaving it in memory; or raise StoreError and drop nothing."""
@@ -253,19 +251,14 @@ class RetryBuffer(BufferBase[T]):
 
     def flush(self) -> Losses:
         """Move the memory tier to disk. On return, every entry is durable or among the returned losses."""
-        engine = self._engine
-        if engine.is_interrupting():
-            engine.sync_soon()
+        if self._engine.is_interrupting():
+            self._engine.sync_soon()
             return NO_LOSSES
-        return engine.run(closing.flush(engine.state))
+        return self._engine.run(closing.flush(self._engine.state))
 
     def close(self) -> Losses:
         """Persist all that is queued or leased, and return what was lost. Closing twice is harmless."""
-        engine = self._engine
-        if engine.is_interrupting():
-            engine.close_soon()
-            return NO_LOSSES
-        return engine.close()
+        return self._engine.close()
 
     def __enter__(self) -> Self:
         return self

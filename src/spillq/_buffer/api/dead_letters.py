@@ -1,16 +1,16 @@
 """The entries that were given up on."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from spillq._buffer.api.arguments import Part, ids_of
+from spillq._buffer.api.base import BufferBase
 from spillq._buffer.operations import browsing, dead_letters
-from spillq._buffer.runtime.engine import Engine
 from spillq._buffer.state import State, Steps
 from spillq._format.chunk import Chunk, Position
 from spillq._format.dead_record import unpack_dead_record
 from spillq._format.entries import entries_of, readable_payloads_of
-from spillq._records import Codec, DeadLetter
+from spillq._records import DeadLetter
 
 T = TypeVar("T")
 
@@ -18,10 +18,8 @@ T = TypeVar("T")
 class DeadLetters(Generic[T]):
     """A buffer's dead letters, oldest first. They are read from disk a page at a time."""
 
-    def __init__(self, engine: Engine, codec: Codec[Any] | None, keep_open: object) -> None:
-        self._engine = engine
-        self._codec = codec
-        self._keep_open = keep_open
+    def __init__(self, buffer: BufferBase[T]) -> None:
+        self._buffer, self._engine = buffer, buffer._engine
 
     def __len__(self) -> int:
         engine = self._engine
@@ -35,7 +33,7 @@ class DeadLetters(Generic[T]):
         for chunks in self._pages():
             epoch = self._engine.state.follow_wall_clock()
             for chunk in chunks:
-                letters = entries_of(chunk, readable_payloads_of(chunk, self._codec), epoch, "dead")
+                letters = entries_of(chunk, readable_payloads_of(chunk, self._buffer._codec), epoch, "dead")
                 yield from cast(Iterator[DeadLetter[T]], letters)
 
     def requeue(self, entries: Part = None) -> int:

@@ -1,13 +1,10 @@
 """The operations that look at entries without taking them, a bounded page at a time."""
 
-import heapq
 from typing import NamedTuple
 
-from spillq._buffer.operations.taking import look_up, pin
+from spillq._buffer.operations.taking import look_up
 from spillq._buffer.state import LeaseState, Log, State, Steps, Task
-from spillq._buffer.state.segments import Pin
-from spillq._format.blocks import unsettled_parts
-from spillq._format.chunk import Chunk, Position, Run, position_of
+from spillq._format.chunk import Chunk, Position, Run
 
 START: Position = (Run(-1, ""), 0)
 
@@ -15,12 +12,6 @@ START: Position = (Run(-1, ""), 0)
 class PendingChunk(NamedTuple):
     chunk: Chunk
     lease: LeaseState | None
-
-
-def begin(state: State) -> Steps[tuple[Position, Pin]]:
-    """The position after the last pending entry. Positions hold for as long as the pin."""
-    pinned = yield from pin(state)
-    return (state.run, state.live.next_seq), pinned
 
 
 def page(
@@ -50,16 +41,7 @@ def page(
             cost += chunk.cost
             seen.append(PendingChunk(chunk, None))
     if segment and not segment.gone:
-        seen += [PendingChunk(chunk, None) for chunk in log.disk.cached(segment)]
-        for chunk in read:
-            on_disk = heapq.merge(
-                *(part.within(chunk.start, chunk.end) for part in (segment.unread, segment.delayed))
-            )
-            seen += [
-                PendingChunk(part, None)
-                for low, high in on_disk
-                for part in unsettled_parts(chunk, segment.marks, low, high)
-            ]
+        seen += [PendingChunk(it, None) for it in (*log.disk.cached(segment), *segment.unloaded_parts(read))]
     pending = []
     for chunk, lease in seen:
         low, high = max(start, chunk.position), min(end, (chunk.run, chunk.end))
@@ -69,7 +51,7 @@ def page(
                 part = part.slice(alive, part.end)
             if part:
                 pending.append(PendingChunk(part, lease))
-    return sorted(pending, key=lambda it: position_of(it.chunk)), end
+    return sorted(pending, key=lambda it: it.chunk.position), end
 
 
 def get(state: State, entry_id: str) -> Steps[list[PendingChunk]]:

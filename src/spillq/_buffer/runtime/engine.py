@@ -3,8 +3,8 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
@@ -22,7 +22,7 @@ from spillq._format.report import Report
 from spillq._platform import lifecycle, sigterm
 from spillq._platform.threads import Overdue, RLock, Thread, real_lock, within
 from spillq._platform.waking import ThreadWaker, Waker, complete
-from spillq._records import Drop, Losses
+from spillq._records import NO_LOSSES, Drop, Losses
 from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Store
@@ -109,7 +109,7 @@ class Engine:
         self._closers = 0
         self._thread: Thread | None = None
         self._standby_thread: Thread | None = None
-        self._worker = session and Worker(self.state, partial(_WorkerTurn, self), session, self._cipher)
+        self._worker = session and Worker(self.state, self._worker_turn, session, self._cipher)
 
     def after_fork(self) -> None:
         """In the child: start empty. The thread and the run are begun by the first use."""
@@ -148,10 +148,6 @@ class Engine:
         self.fast_path.room = -1
         self._wake_worker()
 
-    def postpone_push(self, steps: Steps[None]) -> None:
-        self.state.admit_later(steps)
-        self.postpone(lambda state: None)  # shuts the fast path, and brings on a turn
-
     def call(self, action: Callable[[State, *Ts], T], *arguments: *Ts) -> T:
         """Run an operation that never waits: `action(state, *arguments)`."""
         return self.run(self._at_once(action, arguments))
@@ -178,12 +174,11 @@ class Engine:
                         self._callbacks.run()
                 if isinstance(outcome, Done):
                     return outcome.value
-                await waker.wait(
-                    self._await_worker() if outcome is None else self.clock.timeout(outcome, waker)
-                )
+                seconds = self._await_worker() if outcome is None else self.clock.timeout(outcome, waker)
+                await waker.wait(seconds)
         except BaseException:
             if not fast_path.lock._is_owned():
-                fast_path.locked(self._take_last_turn, steps, waker)
+                fast_path.locked(self._take_turn, self._at_once(lambda _: steps.close(), ()), waker, False)
             raise
 
     def _await_worker(self) -> float:
@@ -210,14 +205,6 @@ class Engine:
             self._outlook = self.state.outlook()
         self._waiters[waker] = None
         return until
-
-    def _take_last_turn(self, steps: Steps[Any], waker: Waker) -> None:
-        self._waiters.pop(waker, None)
-        self._begin_turn()
-        try:
-            steps.close()
-        finally:
-            self._end_turn(by_user=True)
 
     def _begin_turn(self) -> None:
         state = self.state
@@ -251,17 +238,22 @@ class Engine:
                 waker()
             self._waiters.clear()
 
+    @contextmanager
+    def _worker_turn(self) -> Iterator[None]:
+        with self.fast_path.lock:
+            self._begin_turn()
+            try:
+                yield
+            finally:
+                self._end_turn(by_user=False)
+
     def _start_worker(self) -> None:
         lifecycle.watch_for_exit()
         self._thread = Thread.start(f"spillq-{self.settings.name}", self._work)
         worker, state = self._worker, self.state
         if self._thread and worker and (standby := worker.standby):
-            serve = partial(
-                standby.serve,
-                is_idle=lambda: worker.look_at == math.inf,
-                is_over=lambda: worker.stopped or self.state is not state,
-                wake_worker=self._wake_worker,
-            )
+            watch = lambda: worker.look_at == math.inf, lambda: worker.stopped or self.state is not state
+            serve = partial(standby.serve, *watch, self._wake_worker)
             self._standby_thread = Thread.start(f"spillq-standby-{self.settings.name}", serve)
 
     def _wake_standby(self) -> None:
@@ -306,6 +298,9 @@ class Engine:
 
     def close(self) -> Losses:
         """Close, and let the threads end and the last callbacks run. Until then, a stop waits for those."""
+        if self.is_interrupting():
+            self.close_soon()
+            return NO_LOSSES
         self._closers += 1
         try:
             losses = self.run(closing.close(self.state))
@@ -322,24 +317,3 @@ class Engine:
 
     def _has_stopped(self) -> bool:
         return not self._worker or self._worker.stopped
-
-
-class _WorkerTurn:
-    __slots__ = ("_engine",)
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
-    def __enter__(self) -> None:
-        self._engine.fast_path.lock.acquire()
-        try:
-            self._engine._begin_turn()
-        except BaseException:
-            self._engine.fast_path.lock.release()
-            raise
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._engine._end_turn(by_user=False)
-        finally:
-            self._engine.fast_path.lock.release()

@@ -7,18 +7,3 @@ from spillq._buffer.state.ledger import Departure, Outcome
 from spillq._buffer.state.log import Log
 from spillq._buffer.state.moves import Cause
 from spillq._buffer.state.state import State
-
-__all__ = [
-    "Cause",
-    "Departure",
-    "LeaseState",
-    "Log",
-    "NoRoom",
-    "Outcome",
-    "SegmentState",
-    "State",
-    "Steps",
-    "Task",
-    "TooLarge",
-    "WriteReason",
-]

@@ -2,10 +2,12 @@
 
 import heapq
 from bisect import bisect_right, insort
+from collections.abc import Iterable, Iterator
 from itertools import chain, count
+from operator import attrgetter
 
 from spillq._format.blocks import Mark, Settled, unsettled_parts
-from spillq._format.chunk import Chunk, ChunkList, Position, Run
+from spillq._format.chunk import Chunk, ChunkList, Run, end_of
 from spillq._ranges import RangeMap
 from spillq._records import NOTHING, Totals
 from spillq._storage.protocol import Segment
@@ -41,16 +43,14 @@ class SegmentState:
         self.damaged = False
         self.gone = False
 
+    def unloaded_parts(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Of chunks that were read from it, the entries that are only on disk."""
+        for it in chunks:
+            for start, end in self.unread.within(it.start, it.end) + self.delayed.within(it.start, it.end):
+                yield from unsettled_parts(it, self.marks, start, end)
+
     def note_damage(self) -> None:
         self.damaged = True
-
-
-def _start_of(segment: SegmentState) -> Position:
-    return segment.run, segment.first
-
-
-def _end_of(segment: SegmentState) -> Position:
-    return segment.run, segment.end
 
 
 class DiskTier:
@@ -69,7 +69,7 @@ class DiskTier:
         return self.unloaded.entries + self.cache.entries
 
     def add(self, segment: SegmentState) -> None:
-        insort(self.segments, segment, key=_start_of)
+        insort(self.segments, segment, key=attrgetter("run", "first"))
         self.stored_bytes += segment.stored_bytes
 
     def adopt(self, segment: SegmentState, now: float) -> None:
@@ -110,7 +110,7 @@ class DiskTier:
 
     def after(self, run: Run, seq: int) -> SegmentState | None:
         """The first segment that ends after a position."""
-        index = bisect_right(self.segments, (run, seq), key=_end_of)
+        index = bisect_right(self.segments, (run, seq), key=end_of)
         return self.segments[index] if index < len(self.segments) else None
 
     def find(self, run: Run, seq: int) -> SegmentState | None:
@@ -120,10 +120,9 @@ class DiskTier:
         return segment if segment and segment.run == run and segment.first <= seq else None
 
     def first_unread(self) -> SegmentState | None:
-        if self.unloaded.entries:
-            for segment in self.segments:
-                if segment.unread:
-                    return segment
+        for segment in self.segments if self.unloaded.entries else ():
+            if segment.unread:
+                return segment
         return None
 
     def front(self) -> Chunk | SegmentState | None:

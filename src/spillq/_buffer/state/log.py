@@ -195,22 +195,26 @@ class Log:
         lost = (chunk for chunk in leased if self.is_written(chunk) and not self.copy_of(chunk))
         return self.may_lack_copies or any(self.how_lost(it) is not Outcome.HANDED_OVER for it in lost)
 
-    def begin_recopy(self, leased: Iterable[Chunk], most_cost: int, below: int) -> list[Chunk]:
-        """As `begin_write`, for the newest entries before `below` that are in memory and lack a copy."""
+    def begin_recopy(
+        self, leased: Iterable[Chunk], room: int, most_cost: int, tried: set[int]
+    ) -> list[Chunk]:
+        """As `begin_write`, for entries that lack a copy: the oldest of the newest that fit in `room`."""
         leased_here = (chunk for chunk in leased if chunk.run is self.run and chunk.start >= self.resident)
+        lacking = sorted(
+            (it for it in self.without_copies(leased_here) if it.start not in tried), key=position_of
+        )
+        excess = sum(chunk.cost for chunk in lacking) - room
         planned: list[Chunk] = []
-        following = None
-        for chunk in sorted(self.without_copies(leased_here), key=position_of, reverse=True):
-            if chunk.start < below:
-                segment = self.disk.after(self.run, chunk.start)
-                most_cost -= chunk.cost
-                if planned and (most_cost < 0 or segment is not following):  # segments never overlap
-                    break
-                following = segment
-                planned.append(chunk.slice(chunk.start, chunk.end))
-        planned.reverse()
-        if planned:
-            self._writing_from, self.writing_to = planned[0].start, planned[-1].end
+        for chunk in lacking:
+            if excess > 0 and chunk is not lacking[-1]:
+                excess -= chunk.cost
+                continue
+            most_cost -= chunk.cost
+            following = self.disk.after(self.run, planned[0].start) if planned else None
+            if planned and (most_cost < 0 or (following and following.first < chunk.start)):
+                break  # segments never overlap
+            planned.append(chunk.slice(chunk.start, chunk.end))
+            self._writing_from, self.writing_to = planned[0].start, chunk.end
         return planned
 
     def end_write(self, planned: list[Chunk], record: Segment | None) -> None:

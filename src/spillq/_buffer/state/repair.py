@@ -1,7 +1,7 @@
 """Making the state whole again after a signal handler has raised in the middle of a turn.
 
-Python cannot hold a handler off, so a move may stop anywhere. Entries join their new place before they leave
-the old one, or else have a stored copy; so the worst outcome is that an entry on its way out is repeated.
+Python cannot hold a handler off, so a transition may stop anywhere. Entries join their new place before they
+leave the old one, or else have a stored copy; so at worst an entry on its way out is repeated.
 """
 
 import heapq
@@ -46,9 +46,8 @@ def repair(state: State) -> None:
 def _count_missing(state: State, entries: int) -> None:
     """Finish counting the entries that were on their way out. Any others are lost, and never consumed."""
     log, outcome, part = state._leaving or (state.live, DropReason.CORRUPT, None)
-    state._count_out(
-        log, part.totals if part and len(part) == entries else Totals(entries, entries, 0), outcome, ()
-    )
+    totals = part.totals if part and len(part) == entries else Totals(entries, entries, 0)
+    state._count_out(log, totals, outcome, ())
 
 
 def _reweigh(chunk: Chunk) -> None:
@@ -65,12 +64,8 @@ def _refile(listed: ChunkList, placed: Placed) -> None:
             if not taken:
                 rebuilt.add(chunk if end - start == len(chunk) else chunk.slice(start, end))
         placed[chunk.run].set(chunk.start, chunk.end, True)
-    listed.chunks, listed.entries, listed.size, listed.cost = (
-        rebuilt.chunks,
-        rebuilt.entries,
-        rebuilt.size,
-        rebuilt.cost,
-    )
+    listed.chunks, listed.entries = rebuilt.chunks, rebuilt.entries
+    listed.size, listed.cost = rebuilt.size, rebuilt.cost
 
 
 def _repair_log(state: State, log: Log, leased: list[Chunk], placed: Placed) -> None:
@@ -105,10 +100,8 @@ def _repair_disk_tier(log: Log, loaded: Iterable[Chunk], placed: Placed, now: fl
     disk.due.clear()
     for segment in disk.segments:
         segment.unloaded = segment.unloaded or NOTHING
-        for low, high, taken in (
-            placed[segment.run].cover(segment.first, segment.end) if segment.unloaded else ()
-        ):
-            if not taken:
+        for low, high, taken in placed[segment.run].cover(segment.first, segment.end):
+            if segment.unloaded and not taken:
                 disk.offer_unsettled(segment, low, high, now)
     disk.unloaded = sum((segment.unloaded for segment in disk.segments), NOTHING)
     if oldest := log.memory.oldest():  # a spill that was cut short has not moved its frontier

@@ -145,14 +145,12 @@ class Segments:
         self, log: Log, segment: SegmentState, outcome: Departure, known: Sequence[Chunk] = ()
     ) -> None:
         """Count out a segment's queued entries. `known` is what could be read of those only on disk."""
-        state, on_disk = self._state, (segment.unread, segment.delayed)
+        state = self._state
         log.note_loss(segment, outcome)
-        ranges = [(start, end) for part in on_disk for start, end, _ in part]
+        ranges = [(start, end) for part in (segment.unread, segment.delayed) for start, end, _ in part]
         state._leaving = log, outcome, None
         unloaded, cached = self.forget(log, segment)
-        details = [
-            it.slice(*span) for it in known for part in on_disk for span in part.within(it.start, it.end)
-        ]
+        details = segment.unloaded_parts(known)
         state._count_out(log, sum((chunk.totals for chunk in cached), unloaded), outcome, [*cached, *details])
         for start, end in [] if log.dead else ranges + [(chunk.start, chunk.end) for chunk in cached]:
             state.outbox.tell_left(segment.run, start, end, outcome)

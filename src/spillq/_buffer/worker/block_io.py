@@ -1,20 +1,20 @@
 """Chunks to and from a store session: encoding, encryption and the clock. It runs outside the lock."""
 
-import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
+from functools import partial
 from typing import TypeVar
 
 from spillq._buffer.state import SegmentState, State
 from spillq._buffer.worker.two_cores import map_on_two_cores
 from spillq._errors import SpillqError, StoreError
 from spillq._format.blocks import Mark, decode_block, encode_block, encode_marks, unsettled_parts
-from spillq._format.chunk import Chunk, cost_of
+from spillq._format.chunk import Chunk
 from spillq._ranges import RangeMap
 from spillq._records import NOTHING
 from spillq._storage.cipher import Cipher
 from spillq._storage.frame import DamagedValue, Effort
-from spillq._storage.protocol import Block, SegmentKey, StoreSession, Summary
+from spillq._storage.protocol import Block, SegmentKey, StoreSession
 
 T = TypeVar("T")
 Turn = Callable[[], AbstractContextManager[object]]
@@ -40,9 +40,8 @@ class BlockIO:
         except StoreError:
             raise
         except Exception as error:
-            raise StoreError(
-                str(error) if isinstance(error, OSError | SpillqError) else repr(error)
-            ) from error
+            text = str(error) if isinstance(error, OSError | SpillqError) else repr(error)
+            raise StoreError(text) from error
 
     def cipher_for(self, key_id: str) -> Cipher | None:
         """A run that was begun without a key stays readable without one."""
@@ -52,15 +51,10 @@ class BlockIO:
         self, key: SegmentKey, key_id: str, chunks: list[Chunk], effort: Effort, *, hurry: bool = False
     ) -> list[Block]:
         epoch, cipher = self._state.follow_wall_clock(), self.cipher_for(key_id)
-
-        def encode(group: Sequence[Chunk]) -> Block:
-            return encode_block(
-                key, group, epoch if group[0].epoch is None else group[0].epoch, effort, cipher
-            )
-
+        encode = partial(encode_block, key, epoch=epoch, effort=effort, cipher=cipher)
         groups = list(group_into_blocks(chunks, self._state.budget.block_cost))
-        shared = hurry and len(groups) > 1 and sum(chunk.cost for chunk in chunks) > _WORTH_SHARING
-        return map_on_two_cores(encode, groups) if shared else list(map(encode, groups))
+        is_worth_it = hurry and len(groups) > 1 and sum(chunk.cost for chunk in chunks) > _WORTH_SHARING
+        return map_on_two_cores(encode, groups) if is_worth_it else list(map(encode, groups))
 
     def encode_marks(self, key: SegmentKey, key_id: str, marks: Sequence[tuple[int, int, Mark]]) -> bytes:
         now, epoch = self._state.clock.monotonic(), self._state.follow_wall_clock()
@@ -71,35 +65,31 @@ class BlockIO:
     ) -> tuple[list[Chunk], int]:
         """Read one batch from [start, end), skipping damaged blocks. Also return how far it got."""
         most_cost, epoch = self._state.budget.read_cost, self._state.follow_wall_clock()
-        cipher, damaged = self.cipher_for(segment.key_id), []
+        cipher, chunks, damaged = self.cipher_for(segment.key_id), list[Chunk](), list[bytes]()
 
-        def decode(block: Block) -> list[Chunk]:
-            try:
-                chunks = decode_block(segment.key, segment.run, block, cipher, with_payloads=with_payloads)
-                return [chunk for chunk in chunks if chunk.start < segment.end]  # a failed append may follow
-            except DamagedValue:
-                damaged.append(block.header)
-                return []
-
-        def action(session: StoreSession) -> tuple[list[Chunk], int]:
-            chunks: list[Chunk] = []
+        def action(session: StoreSession) -> int:
             cost = 0
             with closing(session.read(segment.key, start)) as blocks:
-                for group in _gather(blocks, end, most_cost):
-                    for found in map_on_two_cores(decode, group) if len(group) > 1 else map(decode, group):
-                        for chunk in found:
+                for block in blocks:
+                    try:
+                        found = decode_block(segment.key, segment.run, block, cipher, with_payloads)
+                    except DamagedValue:
+                        damaged.append(block.header)
+                        continue
+                    for chunk in found:
+                        if chunk.start < segment.end:  # a failed append may follow
                             _set_skew(chunk, segment, epoch)
                             cost += chunk.cost
-                        chunks += found
+                            chunks.append(chunk)
                     if chunks and (chunks[-1].end >= end or cost >= most_cost):
-                        return chunks, min(chunks[-1].end, segment.end)
-            return chunks, segment.end
+                        return min(chunks[-1].end, segment.end)
+            return segment.end
 
-        found = self.call(action)
+        reached = self.call(action)
         if damaged:
             with self._turn():
                 segment.note_damage()
-        return found
+        return chunks, reached
 
     def read_all(self, segment: SegmentState, *, with_payloads: bool) -> Iterator[list[Chunk]]:
         start = segment.first
@@ -129,27 +119,6 @@ def group_into_blocks(chunks: Iterable[Chunk], block_cost: int) -> Iterator[Sequ
         cost += chunk.cost
     if group:
         yield group
-
-
-def _gather(blocks: Iterable[Block], end: int, most_cost: float) -> Iterator[list[Block]]:
-    """Group copies of large compressed blocks, to be decoded together. Headers are only hints here."""
-    group: list[Block] = []
-    cost = 0
-    for block in blocks:
-        try:
-            summary = Summary.unpack(block.header)
-        except struct.error:
-            yield [*group, block]
-            group = []
-            continue
-        cost += cost_of(summary.totals)
-        worth_copying = summary.totals.bytes > max(2 * len(block.data), _WORTH_SHARING // 8)
-        if worth_copying and cost < most_cost and summary.end < end:
-            group.append(Block(block.header, bytes(block.data)))
-        else:
-            yield [*group, block]
-            group = []
-    yield group
 
 
 def _set_skew(chunk: Chunk, segment: SegmentState, epoch: float) -> None:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from msgspec import Struct
+
 from spillq._buffer.state import NoRoom, State, TooLarge, WriteReason
 from spillq._buffer.worker.block_io import Turn
 from spillq._buffer.worker.segment_reader import SegmentReader
@@ -15,25 +17,15 @@ from spillq._errors import StoreError
 from spillq._storage.protocol import SegmentGone
 
 
-class Commits:
-    def __init__(
-        self,
-        state: State,
-        turn: Turn,
-        writer: Writer,
-        space: Space,
-        reader: SegmentReader,
-        updates: StoreUpdates,
-        standby: Standby | None,
-    ) -> None:
-        self._state = state
-        self._writer = writer
-        self._space = space
-        self._reader = reader
-        self._updates = updates
-        self._standby = standby
-        self._turn = turn
-        self.retry_at = -math.inf  # when a failing store is next written to unasked
+class Commits(Struct, eq=False):
+    _state: State
+    _turn: Turn
+    _writer: Writer
+    _space: Space
+    _reader: SegmentReader
+    _updates: StoreUpdates
+    _standby: Standby | None
+    retry_at: float = -math.inf  # when a failing store is next written to unasked
 
     def _write(self, write: Callable[[], None], reason: WriteReason) -> None:
         """Write live entries. One that is too large for the disk does not hold up those behind it."""
@@ -69,6 +61,7 @@ class Commits:
             if not (is_worth_it or isinstance(error, SegmentGone)):
                 raise
             self._reader.poll()
+            self.replace_lost_copies()
             write()
 
     def _pass_over_large_entry(self) -> bool:
@@ -130,6 +123,7 @@ class Commits:
         except StoreError:
             if self._state.ownership.is_remote:
                 raise
+        self.replace_lost_copies()  # before newer entries, since a server hands them out in that order
         try:
             self.commit(reason)
         finally:

@@ -66,8 +66,7 @@ class Worker:
         self.look_at = min(self.look_at, self._state.now + self._state.write_delay)
 
     def open(self) -> None:
-        state = self._state
-        self._io.call(lambda session: session.open(state.run.id, self._io.key_id))
+        self._io.call(lambda session: session.open(self._state.run.id, self._io.key_id))
         self.opened = True
 
     def recover(self) -> None:
@@ -93,9 +92,7 @@ class Worker:
             result, error = self._attempt(self._tasks[request[0]], *request[1:])
             with self._turn():
                 jobs.complete(job, result, error)
-        if self.stopped:
-            return math.inf
-        return self._do_chores()
+        return math.inf if self.stopped else self._do_chores()
 
     def _do_chores(self) -> float:
         state = self._state
@@ -159,9 +156,8 @@ class Worker:
             with self._turn():
                 if is_remote:
                     state.budget.stop_reserving()  # pushes go on in memory while a server is down
-                jobs.note_failure(
-                    error, reading=is_remote or action in (self._reader.load, self._reader.read)
-                )
+                reading = is_remote or action in (self._reader.load, self._reader.read)
+                jobs.note_failure(error, reading=reading)
                 self._failed, self._commits.retry_at = action, state.now + _RETRY
                 state.outbox.warn_of_failure(error, state.now)
             return None, error

@@ -87,20 +87,16 @@ class Standby:
             blocks = [encode_block(key, group, epoch, Effort.NONE, cipher) for group in groups]
             self._session.write_journal(key, blocks)
 
-    def _remove(self, key: SegmentKey) -> None:
-        self._io.call(lambda _: self._session.remove_journal(key))
-
     def clear(self) -> None:
         """Remove the files whose entries have all been written or have left. The worker calls it."""
         state = self._state
-        if self._files:
+        for key, end in list(self._files.items()):
+            log = state.dead if key.dead else state.live
             with self._lock:
-                for key, end in list(self._files.items()):
-                    log = state.dead if key.dead else state.live
-                    with self._turn():
-                        first = next(state.unwritten(log), None)
-                    if not first or first.start >= end:
-                        self._remove(key)
-                        with self._turn():
-                            log.forget_journaled(key.first, end)
-                        del self._files[key]
+                with self._turn():
+                    if (first := next(state.unwritten(log), None)) and first.start < end:
+                        continue
+                self._io.call(lambda _, key=key: self._session.remove_journal(key))  # type: ignore[misc]
+                with self._turn():
+                    log.forget_journaled(key.first, end)
+                del self._files[key]

@@ -58,23 +58,24 @@ class Writer:
         self._space.give_up_reservation()
 
     def recopy(self, *, last_chance: bool) -> None:
-        """Write the entries in memory that have no copy, newest first, as far as that evicts nothing.
+        """Write the entries in memory that have no copy, as far as that evicts nothing.
 
         Until their last chance they leave the room that an eviction frees, or they would only be evicted
         again, and cut the newer entries into tiny segments.
         """
         state, log, budget = self._state, self._state.live, self._state.budget
-        below = log.written
+        tried: set[int] = set()
         while True:
             with self._turn():
                 spare = budget.unreserved - (0 if last_chance else 2 * budget.segment_bytes)
                 room = cost_for(spare) - log.unwritten_cost
                 if room <= 0:
                     return
-                planned = log.begin_recopy(state.leased_chunks(), min(room, budget.batch_cost), below)
+                planned = log.begin_recopy(state.leased_chunks(), room, budget.batch_cost, tried)
                 if not planned:
                     return
-                below, cost = planned[0].start, sum(chunk.cost for chunk in planned)
+                tried.update(chunk.start for chunk in planned)
+                cost = sum(chunk.cost for chunk in planned)
                 if cost > room and not last_chance:
                     log.end_write(planned, None)
                     continue

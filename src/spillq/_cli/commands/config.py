@@ -5,10 +5,10 @@ from typing import Any
 import click
 from msgspec.structs import asdict
 
+from spillq import ConfigError
 from spillq._cli import output
 from spillq._cli.options import config_option, given_settings, json_option, set_option
 from spillq._config import ARGUMENT, DEFAULT, TABLES, foreign_variables, settings_from
-from spillq._errors import ConfigError
 from spillq._settings import redact, show_setting
 from spillq._units import format_size
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from spillq import DeadLetter
 from spillq._cli import output
 from spillq._cli.holding import borrowed_buffer, refuse_if_held
 from spillq._cli.listing import Listing, json_line
@@ -17,7 +18,6 @@ from spillq._cli.options import confirm, json_option, key_option, lane_option, p
 from spillq._cli.output import Exit, Failure, count
 from spillq._inspect.lanes import inspect_place
 from spillq._inspect.place import Place
-from spillq._records import DeadLetter
 from spillq._units import format_size
 
 _TABLE_ROWS = 50

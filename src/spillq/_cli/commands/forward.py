@@ -11,19 +11,17 @@ from typing import Any
 
 import click
 
-from spillq._buffer import RetryBuffer
+from spillq import BufferSettings, Forwarder, RetryBuffer, SpillqError
 from spillq._cli.feeding import is_at_rest, push_files
 from spillq._cli.options import config_option, given_settings, json_option, key_option, set_option
 from spillq._cli.output import count, warn
 from spillq._cli.shipping import deliver_and_close, endpoint_options, finish, sender_for
 from spillq._cli.stopping import Stop
 from spillq._config import Given, settings_from, values_of
-from spillq._delivery.forwarder import Forwarder
-from spillq._errors import SpillqError
 from spillq._format.report import decode_report
 from spillq._inspect.lanes import inspect, newest_limits, survey
 from spillq._inspect.place import Place
-from spillq._settings import BufferSettings, is_url
+from spillq._settings import is_url
 from spillq._units import MIB
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from spillq import DropReason
 from spillq._buffer import purge_pushed_by
 from spillq._cli import output
 from spillq._cli.holding import borrowed_buffer, cipher_for, refuse_if_held
@@ -20,7 +21,6 @@ from spillq._cli.options import (
 from spillq._format.blocks import pushed_by
 from spillq._inspect.place import Place
 from spillq._inspect.scanning import read_segment, segments_of
-from spillq._records import DropReason
 from spillq._storage.cipher import Cipher
 from spillq._units import format_duration
 

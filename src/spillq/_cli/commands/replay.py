@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from spillq import BufferSettings, ConfigError, Forwarder
 from spillq._cli.holding import borrowed_buffer, refuse_if_held
 from spillq._cli.options import (
     config_option,
@@ -18,11 +19,8 @@ from spillq._cli.options import (
 from spillq._cli.shipping import Account, deliver_and_close, endpoint_options, finish, sender_for
 from spillq._cli.stopping import Stop
 from spillq._config import settings_from, values_of
-from spillq._delivery.forwarder import Forwarder
-from spillq._errors import ConfigError
 from spillq._inspect.lanes import inspect_place
 from spillq._inspect.place import Place
-from spillq._settings import BufferSettings
 
 
 @click.command("replay")

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import click
 
+from spillq import ConfigError
 from spillq._cli import output
 from spillq._cli.options import DURATION, Parsed, json_option
 from spillq._cli.output import Exit
 from spillq._cli.tuning.advice import Advice, Result, Wishes, advise, candidates_for
 from spillq._cli.tuning.plot import check_can_plot, draw
 from spillq._cli.tuning.workload import MOST_SAMPLE_BYTES, Workload, parse_rate
-from spillq._errors import ConfigError
 from spillq._settings import above_zero, at_least, parse_memory, show_setting
 from spillq._units import MIB, format_duration, format_size, parse_duration, parse_size
 

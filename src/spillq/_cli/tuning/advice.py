@@ -9,9 +9,10 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from spillq import BufferSettings
 from spillq._cli.tuning.trials import Candidate, Outage, push_latency, run_outage
 from spillq._cli.tuning.workload import Workload
-from spillq._settings import BufferSettings, show_setting
+from spillq._settings import show_setting
 from spillq._units import GIB, KIB, MIB, format_size
 
 DAY = 86_400

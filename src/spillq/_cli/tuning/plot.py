@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from spillq import ConfigError
 from spillq._cli.tuning.advice import DAY, Advice, Result
 from spillq._cli.tuning.workload import Workload
-from spillq._errors import ConfigError
 from spillq._settings import show_setting
 from spillq._units import MIB, format_duration, format_size
 

@@ -12,11 +12,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from spillq._buffer import RetryBuffer
+from spillq import BufferSettings, Clock, RetryBuffer, StoreError
 from spillq._cli.tuning.workload import Workload
-from spillq._clock import Clock, SystemClock
-from spillq._errors import StoreError
-from spillq._settings import BufferSettings, write_delay_for
+from spillq._clock import SystemClock
+from spillq._settings import write_delay_for
 from spillq._units import MIB
 
 _MOST_PUSH_CALLS = 15_000  # these bound a trial's work; a longer outage is extrapolated

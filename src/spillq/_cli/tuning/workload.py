@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+from spillq import ConfigError
 from spillq._cli.lines import LineCutter
-from spillq._errors import ConfigError
 from spillq._format.chunk import ENTRY_OVERHEAD
 from spillq._units import MIB, parse_duration, parse_number
 
