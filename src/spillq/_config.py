@@ -33,7 +33,7 @@ class Given(NamedTuple):
 
 def resolve(kind: type[S], arguments: Mapping[str, object]) -> S:
     """Read and check the given settings. The rest come from variables, or keep their defaults."""
-    return settings_from(kind, _merge(_from_variables(kind), _from_arguments(arguments)))
+    return settings_from(kind, gather(None, next(it for it in TABLES if TABLES[it] is kind), arguments))
 
 
 def settings_from(kind: type[S], given: Mapping[str, Given]) -> S:
@@ -51,7 +51,8 @@ def values_of(given: Mapping[str, Given]) -> dict[str, Any]:
 
 def gather(source: ConfigSource, table: str, overrides: Mapping[str, Any]) -> dict[str, Given]:
     """Each setting that something gives, with where it came from."""
-    return _merge(_from_source(source, table), _from_variables(TABLES[table]), _from_arguments(overrides))
+    arguments = {name: Given(value, ARGUMENT) for name, value in overrides.items()}
+    return _merge(_from_source(source, table), _from_variables(TABLES[table]), arguments)
 
 
 def variable_of(name: str) -> str:
@@ -71,18 +72,11 @@ def _variables() -> list[str]:
 def _merge(*layers: dict[str, Given]) -> dict[str, Given]:
     merged: dict[str, Given] = {}
     for layer in layers:
+        layer = {name: it for name, it in layer.items() if it.value is not None or name not in _TIER}
         if any(name in layer for name in _TIER):
             merged = {name: it for name, it in merged.items() if name not in _TIER}
         merged |= layer
     return merged
-
-
-def _from_arguments(arguments: Mapping[str, object]) -> dict[str, Given]:
-    return {
-        name: Given(value, ARGUMENT)
-        for name, value in arguments.items()
-        if value is not None or name not in _TIER
-    }
 
 
 def _from_variables(kind: type[Struct]) -> dict[str, Given]:
@@ -116,7 +110,7 @@ def _from_source(source: ConfigSource, table: str) -> dict[str, Given]:
         # Beside the file, so that a service and an operator's shell mean the same place.
         if folder and rules(BufferSettings)[name].parse(given[name].value):
             given[name] = Given(str(folder / os.path.expanduser(given[name].value)), origin)
-    return {name: it for name, it in given.items() if it.value is not None or name not in _TIER}
+    return given
 
 
 def _tables_of_mapping(source: Mapping[str, Any], table: str) -> dict[str, Any]:

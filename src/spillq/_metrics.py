@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spillq import ConfigError, DropReason, RetryBuffer, Stats
 from spillq._buffer import overview_of
-from spillq._inspect import summarize_lane
-from spillq._inspect.status import DeliveryStatus, LaneStatus, RunStatus
+from spillq._inspect.lanes import newest_of_each_owner, summarize_lane
+from spillq._inspect.status import DeliveryStatus, LaneStatus
 
 if TYPE_CHECKING:
     from spillq._delivery.status import ForwarderStatus
@@ -93,7 +93,8 @@ def _samples(source: Any, whole_lane: bool) -> Iterator[Sample]:
             unreadable = True
     runs = lane.runs if lane else []
     held = overview_of(buffer).held_runs
-    living = [own, *_living([run for run in runs if run.id not in held])]
+    others = newest_of_each_owner([run for run in runs if run.id not in held and run.stats])
+    living = [own, *(_Process(run.id, run.stats, run.delivery) for run in others if run.stats)]
     alone = len(living) == 1 and all(run.owner and run.id in held for run in runs if run.disk_bytes)
     yield from _levels([process.stats for process in living], None if alone else lane)
     yield from _health(living, unreadable)
@@ -107,13 +108,6 @@ def _samples(source: Any, whole_lane: bool) -> Iterator[Sample]:
     yield "consumed_entries", _run_label(own), own.stats.consumed
     for by, count in getattr(source, "refused_events", {}).items():
         yield "refused_events", {**_run_label(own), "by": by}, count
-
-
-def _living(runs: list[RunStatus]) -> list[_Process]:
-    """The newest report of each other process. Older ones came with the runs that it adopted."""
-    ordered = sorted(runs, key=lambda run: run.reported_at or 0)
-    newest = {run.owner: _Process(run.id, run.stats, run.delivery) for run in ordered if run.stats}
-    return [process for owner, process in newest.items() if owner]
 
 
 def _levels(counts: list[Stats], lane: LaneStatus | None) -> Iterator[Sample]:

@@ -33,6 +33,8 @@ PathLike = str | os.PathLike[str]
 WhenFull = Literal["drop_oldest", "raise", "block"]
 LimitScope = Literal["lane", "directory"]
 
+_DURATIONS = ("_interval", "_timeout", "_age", "linger", "_base", "_max")  # how their names end
+
 
 class Rule(NamedTuple):
     """How a setting is read (from a value or from text), and what it means."""
@@ -232,9 +234,7 @@ def show_setting(name: str, value: object) -> str:
     if isinstance(value, int) and name.endswith("_bytes"):
         forms = format_size(value), f"{value // MIB}MiB", str(value)
         return next(text for text in forms if parse_size(text) == value)
-    if isinstance(value, float) and name.endswith(
-        ("_interval", "_timeout", "_age", "linger", "_base", "_max")
-    ):
+    if isinstance(value, float) and name.endswith(_DURATIONS):
         text = format_duration(value)
         return text if parse_duration(text) == value else f"{value}s"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -79,15 +79,13 @@ class _Feeder:
                 if in_memory:
                     push_many_or_keep_in_memory(buffer, lines, _LOOK)
                 else:
-                    buffer.push_many(
-                        lines, wait=None if not self._blocking else 0 if self._may_use_memory() else _LOOK
-                    )
+                    wait = None if not self._blocking else 0 if self._may_use_memory() else _LOOK
+                    buffer.push_many(lines, wait=wait)
             except (BufferFull, StoreError) as error:
                 self.taken += error.accepted
                 lines = lines[error.accepted :]
-                if not in_memory and (
-                    isinstance(error, StoreError) or (self._blocking and self._may_use_memory())
-                ):
+                disk_is_useless = isinstance(error, StoreError) or (self._blocking and self._may_use_memory())
+                if disk_is_useless and not in_memory:
                     in_memory = True
                     self._say_once("lines that the disk cannot take are sent from memory", error)
                 elif self._stop or not self._blocking:

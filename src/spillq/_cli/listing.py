@@ -24,18 +24,13 @@ class Listing:
     def __init__(self, place: Place, lanes: list[str], key_file: Path | None, *, dead: bool) -> None:
         assert place.directory
         self._ciphers = {lane: cipher_for(place, lane, key_file) for lane in lanes}
-        self._sites = [
-            (lane, site)
-            for lane in lanes
-            for site in segments_of(place.directory / lane)
-            if site.key.dead == dead
-        ]
+        sites = ((lane, site) for lane in lanes for site in segments_of(place.directory / lane))
+        self._sites = [(lane, site) for lane, site in sites if site.key.dead == dead]
         self.damaged = False
 
     def read(self, *, with_bar: bool) -> Iterator[tuple[str, Entry[Any]]]:
-        with progress(
-            "Reading", sum(site.stored_bytes for _, site in self._sites), wanted=with_bar
-        ) as advance:
+        total = sum(site.stored_bytes for _, site in self._sites)
+        with progress("Reading", total, wanted=with_bar) as advance:
             for lane, site in self._sites:
                 contents = read_segment(site, self._ciphers[lane])
                 if contents.problems:

@@ -82,6 +82,7 @@ class ForwarderBase(ABC, Generic[T]):
         """Call the user's code, and return what it returned or raised."""
 
     def _begin(self, turns: AbstractAsyncContextManager[None]) -> None:
+        self._consumer = Consumer(self._consumer.buffer)
         self._turns = turns  # one slot at a time takes a batch, or waits for one
         self._waker = self._new_waker()
         on_dead = self._report_dead if self._on_dead_letter else None
@@ -225,7 +226,7 @@ class ForwarderBase(ABC, Generic[T]):
     def _is_idle(self) -> bool:
         return not (self._busy or self._dispatcher.has_notifications or self._dispatcher.flights)
 
-    async def _drain(self, timeout: Duration | None, is_over: Callable[[bool], bool] | None = None) -> bool:
+    async def _drain(self, timeout: Duration | None, is_over: Callable[[bool], object] | None = None) -> bool:
         """`is_over` is asked at each look, and told whether the buffer is drained."""
         consumer, dispatcher = self._consumer, self._dispatcher
         deadline = time.monotonic() + lifetime("timeout", timeout)
@@ -240,7 +241,7 @@ class ForwarderBase(ABC, Generic[T]):
             nonlocal drained
             drained = consumer.call(consumer.is_drained)
             over = is_over(drained) if is_over else drained and self._is_idle()
-            return over or dispatcher.stopped or consumer.closed
+            return bool(over) or dispatcher.stopped or consumer.closed
 
         consumer.call(hurry, 1)
         try:

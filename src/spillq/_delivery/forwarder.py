@@ -130,9 +130,8 @@ class Forwarder(ForwarderBase[T]):
 
     def at_exit(self) -> None:
         def is_over() -> bool:
-            return not self._slots or (
-                self._consumer.call(self._dispatcher.can_do_no_more) and self._is_idle()
-            )
+            is_done = self._consumer.call(self._dispatcher.can_do_no_more) and self._is_idle()
+            return is_done or not self._slots
 
         if lifecycle.is_terminating():
             complete(self._wait_for_senders())
@@ -144,9 +143,8 @@ class Forwarder(ForwarderBase[T]):
         name = f"spillq-forwarder-{self.buffer.settings.name}"
         try:
             for slot in list(self._slots):
-                start_thread_or_greenlet(
-                    name, partial(self._run, self._dispatcher, slot, time.monotonic() + delay)
-                )
+                work = partial(self._run, self._dispatcher, slot, time.monotonic() + delay)
+                start_thread_or_greenlet(name, work)
         except RuntimeError:
             self._dispatcher.stopped, self._slots = True, {}
             self._waker()
@@ -187,6 +185,4 @@ def drain_unless(
 ) -> bool:
     """As `drain`, but give up as soon as `is_stalled` says so."""
     seconds = 0 if forwarder._is_own_thread() else seconds
-    return complete(
-        forwarder._drain(seconds, lambda drained: drained or bool(is_stalled(forwarder.status())))
-    )
+    return complete(forwarder._drain(seconds, lambda drained: drained or is_stalled(forwarder.status())))

@@ -100,9 +100,7 @@ class Picker:
             self.unpark()
         return self._picked(lease, [suspect])
 
-    def _one(
-        self, name: str, *, witness_for: str | None = None, on_trial: bool = False
-    ) -> Steps[Pick | None]:
+    def _one(self, name: str, witness_for: str | None = None, on_trial: bool = False) -> Steps[Pick | None]:
         lease = LeaseState("forwarder")
         chunks = yield from self._consumer.take_ids(lease, [name])
         attempt = Attempt(name, 1, self._policy.backoff.round, witness_for, on_trial)

@@ -161,9 +161,7 @@ class Policy:
             self._file(ids[half], FailedBatch(len(ids) - half, strikes))
 
     def _file(self, first: str, failed: FailedBatch) -> FailedBatch:
-        if (
-            len(self.failed_batches) >= _MOST_FAILED_BATCHES
-        ):  # entries that were dropped leave their cases behind
+        if len(self.failed_batches) >= _MOST_FAILED_BATCHES:  # those of dropped entries stay behind
             del self.failed_batches[next(iter(self.failed_batches))]
         self.failed_batches[first] = failed
         return failed

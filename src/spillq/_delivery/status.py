@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from spillq._buffer import Consumer
 from spillq._clock import Throttle
@@ -21,7 +20,6 @@ from spillq._records import NOTHING
 logger = logging.getLogger("spillq")
 
 _LOG_INTERVAL = 60.0  # seconds between lines of one kind
-_UNPUBLISHED = ("closed", "in_flight", "history")
 SendOutcome = Literal["delivered", "unavailable", "unauthorized", "rejected", "too_large", "failed"]
 _OUTCOMES: dict[type[DeliveryError], SendOutcome] = {
     Unavailable: "unavailable",
@@ -126,9 +124,8 @@ class StatusTracker:
     def publish(self) -> None:
         """Update what `spillq inspect` shows. Only trouble, or its end, is worth a write."""
         status = self.status(0, closed=False)
-        section = {name: value for name, value in asdict(status).items() if name not in _UNPUBLISHED}
         summary = status.circuit != "closed", status.paused, status.last_error_at, self._backoff.failures > 0
-        self._consumer.publish("delivery", section, urgent=summary != self._published)
+        self._consumer.publish("delivery", status, urgent=summary != self._published)
         if summary != self._published:
             self._published = summary
             self._log_change(status)

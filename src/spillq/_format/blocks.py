@@ -14,16 +14,9 @@ from spillq._clock import CLOCK_UNSET_MS
 from spillq._format.chunk import NO_RETRIES, Chunk, Meta, Origin, RetryState, Run, is_uniform
 from spillq._ranges import RangeMap
 from spillq._records import NOTHING
+from spillq._storage import frame
 from spillq._storage.cipher import Cipher
-from spillq._storage.frame import (
-    PREFIX_BYTES,
-    DamagedValue,
-    Effort,
-    context_of,
-    finish_frame,
-    frame_bytes,
-    unframe,
-)
+from spillq._storage.frame import DamagedValue, Effort, context_of, unframe
 from spillq._storage.protocol import Block, SegmentKey, Summary
 
 _LENGTH = struct.Struct(">I")
@@ -88,9 +81,9 @@ def encode_block(
     newest = math.ceil((max(chunk.times[-1] for chunk in chunks) + epoch) * 1000)
     header = Summary(chunks[0].start, chunks[-1].end, totals, keyed, oldest, newest).pack()
     packed_index = _encoder.encode(index)
-    frame = bytearray(PREFIX_BYTES) + _LENGTH.pack(len(packed_index)) + packed_index
-    _encoder.encode_into(payloads, frame, -1)
-    return Block(header, finish_frame(frame, context_of(key, header), effort, cipher))
+    body = bytearray(frame.PREFIX_BYTES) + _LENGTH.pack(len(packed_index)) + packed_index
+    _encoder.encode_into(payloads, body, -1)
+    return Block(header, frame.finish_frame(body, context_of(key, header), effort, cipher))
 
 
 def decode_block(
@@ -169,7 +162,7 @@ def encode_marks(
             delay = max(mark.not_before - now, 0.0) if mark.not_before else 0.0
             due_at = mark.not_before + epoch if delay else 0.0
             stored.append(_StoredMark(start, end, mark.attempts, mark.error, due_at, delay, mark.progress))
-    return frame_bytes(_encoder.encode(stored), _marks_context(key), cipher)
+    return frame.frame_bytes(_encoder.encode(stored), _marks_context(key), cipher)
 
 
 def decode_marks(

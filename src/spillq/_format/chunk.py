@@ -90,28 +90,10 @@ def weigh(payloads: list[bytes], metas: list[Meta | None]) -> tuple[int, int, in
 
 
 class Chunk:
-    """Entries [start, end) of one run, which share a note. Column index 0 is entry `base`.
+    """Entries [start, end) of one run, which share a retry state. Column index 0 is entry `base`.
 
     Chunks split and never merge, and a block is made of whole chunks, so a chunk lies in one block.
     """
-
-    __slots__ = (
-        "base",
-        "cost",
-        "cursor",
-        "end",
-        "epoch",
-        "events",
-        "metas",
-        "origin",
-        "payloads",
-        "retry",
-        "run",
-        "size",
-        "skew",
-        "start",
-        "times",
-    )
 
     def __init__(
         self, run: Run, start: int, payloads: list[bytes], metas: list[Meta | None], times: list[float]
@@ -127,7 +109,7 @@ class Chunk:
         self.origin: Origin | None = None
         self.epoch: float | None = None  # added to a time gives the wall clock; None for this process's
         self.skew = 0.0  # added to a time gives this process's monotonic clock
-        self.cursor = 0  # the next column index that a quick pop takes
+        self.cursor = 0  # the next column index that a fast pop takes
 
     def __len__(self) -> int:
         return self.end - self.start

@@ -45,9 +45,8 @@ def entries_of(
     retry = chunk.retry
     not_before = retry.not_before + epoch if state == "delayed" else None
     epoch = epoch if chunk.epoch is None else chunk.epoch
-    for name, payload, data, meta, time in zip(
-        chunk.ids(), payloads, chunk.payloads, chunk.metas, chunk.times, strict=True
-    ):
+    columns = chunk.ids(), payloads, chunk.payloads, chunk.metas, chunk.times
+    for name, payload, data, meta, time in zip(*columns, strict=True):
         labels = payload, key_of(meta), attrs_of(meta), meta.events if meta else 1, len(data)
         if meta and meta.dead_record:
             dead_record = unpack_dead_record(meta.dead_record)

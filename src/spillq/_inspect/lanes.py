@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -46,11 +46,9 @@ def survey(store: Store, name: str) -> list[RunInfo]:
         return session.survey()
 
 
-def summarize_lane(
-    store: Store, name: str, *, without_run: str | None = None, now: float | None = None
-) -> LaneStatus:
-    """Sum up what is stored in one lane, leaving out one run if asked. It raises what the store does."""
-    runs = [run for run in survey(store, name) if run.id != without_run]
+def summarize_lane(store: Store, name: str, *, now: float | None = None) -> LaneStatus:
+    """Sum up what is stored in one lane. It raises what the store does."""
+    runs = survey(store, name)
     reports = [decode_report(run.report) for run in runs]
     statuses = [_run_status(run, report) for run, report in zip(runs, reports, strict=True)]
     segments = [segment for run in runs for segment in run.segments]
@@ -61,7 +59,7 @@ def summarize_lane(
         for reason, totals in stats.dropped.items():
             dropped[reason] += totals
     # A closed run's rate and errors are history, even if another process has adopted it since.
-    current = _current(statuses)
+    current = sorted(newest_of_each_owner(statuses) or statuses, key=_report_time)[::-1]
     live_counts = [run.stats for run in current if run.owner and run.stats]
     limits = newest_limits(reports)
     return LaneStatus(
@@ -107,11 +105,13 @@ def _binding_limit(report: Report) -> str:
     return max(shares, key=shares.__getitem__)
 
 
-def _current(runs: Sequence[RunStatus]) -> list[RunStatus]:
-    """The newest reporting run of each live owner; or if there is none, every run. Newest first."""
-    ordered = sorted(runs, key=lambda run: run.reported_at or 0.0)
-    by_owner = {run.owner: run for run in ordered if run.owner}
-    return [run for run in reversed(ordered) if not by_owner or by_owner.get(run.owner or "") is run]
+def newest_of_each_owner(runs: Iterable[RunStatus]) -> list[RunStatus]:
+    """A live process's older reports came with the runs that it adopted."""
+    return list({run.owner: run for run in sorted(runs, key=_report_time) if run.owner}.values())
+
+
+def _report_time(run: RunStatus) -> float:
+    return run.reported_at or 0.0
 
 
 def _known(values: Iterable[float | None]) -> list[float]:

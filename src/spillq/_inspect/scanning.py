@@ -1,13 +1,12 @@
 """Reads a lane's entries without holding it, so that its owner may go on writing."""
 
-import math
 import os
 import shutil
 import struct
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,9 +22,8 @@ from spillq._storage.lmdb import datafile, names
 from spillq._storage.lmdb.lane import Lane
 from spillq._storage.lmdb.marksfile import read_marks
 from spillq._storage.lmdb.names import Label, RunName
-from spillq._storage.protocol import Block, Marks, SegmentGone, SegmentKey, Summary
+from spillq._storage.protocol import Block, SegmentGone, SegmentKey, Summary
 
-_DAMAGED_MARKS = "its marks are damaged, so delivered entries will repeat"
 _TRIES = 20  # of a segment that changes while it is copied
 
 
@@ -35,7 +33,6 @@ class Contents:
 
     chunks: list[Chunk] = field(default_factory=list)  # the unsettled entries; none without the key
     blocks: list[Block] = field(default_factory=list)  # those that are intact
-    marks: RangeMap[Mark] = field(default_factory=RangeMap)
     entries: int = 0
     lost: int = 0
     problems: list[str] = field(default_factory=list)
@@ -99,76 +96,54 @@ def _fingerprint(site: SegmentPath) -> list[datafile.Stamp]:
 
 
 def _read_copy(site: SegmentPath, cipher: Cipher | None) -> Contents:
-    problems, marks, blocks = [], None, []
-    if site.label:
-        label_path = f"{site.folder}/{site.label}"
+    """Without the key, only checksums are checked, and `entries` is an upper bound."""
+    contents, key, damaged = Contents(), site.key, 0
+    cipher = cipher if site.run.key_id else None
+    lacks_key = site.run.key_id and not cipher
+    marks: RangeMap[Mark] = RangeMap()
+    expected = site.label.summary.totals.entries if site.label else 0
+    try:
+        if site.label and os.stat(label_path := f"{site.folder}/{site.label}").st_size:
+            if not (stored := read_marks(label_path, key)):
+                raise DamagedValue
+            expected -= stored.settled.entries
+            marks = marks if lacks_key else decode_marks(key, stored.data, time.time(), 0.0, cipher)
+    except FileNotFoundError:
+        contents.problems.append("its label is missing")
+    except DamagedValue:
+        contents.problems.append("its marks are damaged, so delivered entries will repeat")
+    for block in _copied_blocks(site.path, contents.problems):
         try:
-            has_marks = os.stat(label_path).st_size
-            marks = read_marks(label_path, site.key)
-            if has_marks and not marks:
-                problems.append(_DAMAGED_MARKS)
-        except FileNotFoundError:
-            problems.append("its label is missing")
-    # LMDB meets a file that changes under its map with a signal, so only a checked, private copy is mapped.
-    with tempfile.TemporaryDirectory(prefix="spillq-") as scratch:
-        copy = f"{scratch}/segment"
-        try:
-            shutil.copyfile(site.path, copy)
-            datafile.check(copy)
-            with closing(datafile.read_blocks(copy)) as found:
-                for header, data in found:
-                    blocks.append(Block(header, bytes(data)))
-        except (FileNotFoundError, IsADirectoryError, shutil.SpecialFileError):
-            problems.append("the file is missing")
-        except SegmentGone as error:
-            problems.append(str(error).replace(copy, "the file"))
-    contents = decode_segment(site.key, site.run.key_id, blocks, marks, cipher, site.limit)
-    contents.problems[:0] = problems
-    if site.label:
-        settled = marks.settled.entries if marks else 0
-        contents.lost = max(site.label.summary.totals.entries - settled - contents.entries, 0)
+            summary = Summary.unpack(block.header)
+            if lacks_key and not is_intact(block.data, context_of(key, block.header)):
+                raise DamagedValue
+            chunks = [] if lacks_key else decode_block(key, Run(0, key.run), block, cipher)
+        except (DamagedValue, struct.error):
+            damaged += 1
+            continue
+        if summary.end <= site.limit:
+            parts = [part for it in chunks for part in unsettled_parts(it, marks, it.start, it.end)]
+            contents.blocks.append(block)
+            contents.chunks += parts
+            contents.entries += summary.totals.entries if lacks_key else sum(map(len, parts))
+    if damaged:
+        contents.problems.append(f"{damaged} of its blocks {'is' if damaged == 1 else 'are'} damaged")
+    contents.lost = max(expected - contents.entries, 0)
     if contents.lost and not contents.problems:
         contents.problems.append("it holds fewer entries than its label says")
     return contents
 
 
-def decode_segment(
-    key: SegmentKey,
-    key_id: str,
-    blocks: Iterable[Block],
-    marks: Marks | None,
-    cipher: Cipher | None,
-    limit: float = math.inf,
-) -> Contents:
-    """Decode what is intact. Without the key, only checksums are checked, and `entries` is an upper bound."""
-    contents, damaged = Contents(), 0
-    cipher = cipher if key_id else None
-    sealed = bool(key_id) and not cipher
-    if marks and not sealed:
+def _copied_blocks(path: str, problems: list[str]) -> Iterator[Block]:
+    """LMDB meets a file that changes under its map with a signal, so a checked, private copy is mapped."""
+    with tempfile.TemporaryDirectory(prefix="spillq-") as scratch:
         try:
-            contents.marks = decode_marks(key, marks.data, time.time(), 0.0, cipher)
-        except DamagedValue:
-            contents.problems.append(_DAMAGED_MARKS)
-    for block in blocks:
-        try:
-            summary = Summary.unpack(block.header)
-            if sealed and not is_intact(block.data, context_of(key, block.header)):
-                raise DamagedValue
-            chunks = [] if sealed else decode_block(key, Run(0, key.run), block, cipher)
-        except (DamagedValue, struct.error):
-            damaged += 1
-            continue
-        if summary.end <= limit:
-            contents.blocks.append(block)
-            for chunk in chunks:
-                contents.chunks += unsettled_parts(chunk, contents.marks, chunk.start, chunk.end)
-    if sealed:
-        contents.entries = sum(Summary.unpack(block.header).totals.entries for block in contents.blocks)
-    else:
-        contents.entries = sum(map(len, contents.chunks))
-    if damaged:
-        contents.problems.append(f"{damaged} of its blocks {'is' if damaged == 1 else 'are'} damaged")
-    return contents
+            datafile.check(copy := shutil.copyfile(path, f"{scratch}/segment"))
+            yield from (Block(header, bytes(data)) for header, data in datafile.read_blocks(copy))
+        except (FileNotFoundError, IsADirectoryError, shutil.SpecialFileError):
+            problems.append("the file is missing")
+        except SegmentGone as error:
+            problems.append(str(error).replace(copy, "the file"))
 
 
 def entries_in(contents: Contents) -> Iterator[Entry[Any]]:

@@ -37,9 +37,8 @@ def _is_patched() -> bool:
 
 
 def _unpatched(name: str) -> Any:
-    return (
-        sys.modules["gevent.monkey"].get_original("_thread", name) if _is_patched() else vars(_thread)[name]
-    )
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey.get_original("_thread", name) if monkey and _is_patched() else vars(_thread)[name]
 
 
 def real_lock() -> _thread.LockType:

@@ -1,11 +1,12 @@
 """Waiting, written once as coroutines for both threads and event loops.
 
 On a thread every wait blocks, so the coroutine never suspends and `complete` runs it in one call.
+The buffer's own use `types.coroutine`, so that one which a signal keeps from starting gives no warning.
 """
 
 import threading
-from collections.abc import Coroutine
-from typing import Any, Protocol, TypeVar
+from collections.abc import Awaitable, Coroutine, Generator
+from typing import Any, Protocol, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -15,7 +16,7 @@ class Waker(Protocol):
 
     def __call__(self) -> None: ...
 
-    async def wait(self, seconds: float) -> None: ...
+    def wait(self, seconds: float) -> Awaitable[None]: ...
 
 
 class ThreadWaker:
@@ -34,14 +35,16 @@ class ThreadWaker:
         except RuntimeError:
             pass  # already woken
 
-    def block(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> Self:
+        """It blocks at once, so there is no need to await the result."""
         self._lock.acquire(timeout=seconds)
+        return self
 
-    async def wait(self, seconds: float) -> None:
-        self.block(seconds)
+    def __await__(self) -> Generator[None, None, None]:
+        yield from ()
 
 
-def complete(routine: Coroutine[Any, Any, T]) -> T:
+def complete(routine: Coroutine[Any, Any, T] | Generator[Any, Any, T]) -> T:
     try:
         routine.send(None)
     except StopIteration as stop:

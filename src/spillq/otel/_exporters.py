@@ -53,19 +53,13 @@ class _Buffered:
         if isinstance(max_request_size, int):
             max_request_size = max(max_request_size, 0)
         limit = checked("max_request_size", max_request_size, optional(parse_size)) or MAX_REQUEST_BYTES
-        self._pipeline = Pipeline(
-            options,
-            {**settings, "directory": directory},
-            min(limit, MAX_REQUEST_BYTES),
-            merge=not self._most_items,
-        )
+        settings["directory"], limit = directory, min(limit, MAX_REQUEST_BYTES)
+        self._pipeline = Pipeline(options, settings, limit, merge=not self._most_items)
         self.buffer = self._pipeline.buffer
         self.forwarder = self._pipeline.forwarder
         self.refused_events: Mapping[str, int] = self._pipeline.sender.refused_events
-        wants_metrics = (
-            os.environ.get("OTEL_PYTHON_SDK_INTERNAL_METRICS_ENABLED", "").strip().lower() == "true"
-        )
-        if meter_provider or wants_metrics:
+        internal_metrics = os.environ.get("OTEL_PYTHON_SDK_INTERNAL_METRICS_ENABLED", "")
+        if meter_provider or internal_metrics.strip().lower() == "true":
             observe(self, meter_provider=meter_provider)
 
     def _store(self, encode: Callable[[Any], Any], items: Sequence[Any]) -> bool:
@@ -121,9 +115,8 @@ class BufferedLogExporter(_Buffered, LogRecordExporter):
 
 def _is_own(record: ReadableLogRecord) -> bool:
     scope = record.instrumentation_scope
-    return record.log_record.trace_id == OWN_TRACE_ID or bool(
-        scope and f"{scope.name}.".startswith("spillq.")
-    )
+    is_ours = bool(scope and f"{scope.name}.".startswith("spillq."))
+    return is_ours or record.log_record.trace_id == OWN_TRACE_ID
 
 
 class BufferedMetricExporter(_Buffered, MetricExporter):
@@ -140,11 +133,8 @@ class BufferedMetricExporter(_Buffered, MetricExporter):
         max_export_batch_size: int | None = None,
         **settings: Any,
     ) -> None:
-        MetricExporter.__init__(
-            self,
-            _preferences.temporality(preferred_temporality),
-            _preferences.aggregation(preferred_aggregation),
-        )
+        temporality = _preferences.temporality(preferred_temporality)
+        MetricExporter.__init__(self, temporality, _preferences.aggregation(preferred_aggregation))
         self._most_items = checked("max_export_batch_size", max_export_batch_size, optional(parse_count))
         _Buffered.__init__(self, endpoint, **settings)
 
@@ -171,7 +161,6 @@ def _encode_some(metrics: Sequence[Any]) -> Any:
     request = encode_metrics(MetricsData([]))
     for resource, scope, metric in metrics:
         scopes = [ScopeMetrics(scope.scope, [metric], scope.schema_url)]
-        request.MergeFrom(
-            encode_metrics(MetricsData([ResourceMetrics(resource.resource, scopes, resource.schema_url)]))
-        )
+        data = MetricsData([ResourceMetrics(resource.resource, scopes, resource.schema_url)])
+        request.MergeFrom(encode_metrics(data))
     return request

@@ -40,11 +40,8 @@ class Pipeline:
         storing = _storing(storing, options.signal.name)
         self._claim_lane(storing)
         self.buffer: RetryBuffer[bytes] = RetryBuffer(**storing)
-        defaults: dict[str, Any] = {
-            "batch_bytes": most_bytes,
-            "linger": _LINGER,
-            **({} if merge else {"batch_entries": 1}),
-        }
+        defaults: dict[str, Any] = {"batch_bytes": most_bytes, "linger": _LINGER}
+        defaults |= {} if merge else {"batch_entries": 1}
         try:
             given = arguments_from(None, "forwarder", forwarding)  # arguments and variables beat our defaults
             self.forwarder = Forwarder(self.buffer, self.sender, **defaults | given)

@@ -99,6 +99,5 @@ class Row(NamedTuple):
     @property
     def segment(self) -> Segment:
         summary, marks = Summary.unpack(self.summary), _unpack_marks(self.marks)
-        return Segment(
-            key_of(self.name), summary, self.stored_bytes, int(self.rank), self.key_id.decode(), marks
-        )
+        rank, key_id = int(self.rank), self.key_id.decode()
+        return Segment(key_of(self.name), summary, self.stored_bytes, rank, key_id, marks)

@@ -107,8 +107,10 @@ class RedisSession:
             if result := self._call(operation, name_of(key), *arguments):
                 return int(result)
             self._audit()
-        fate = self._lost.get(key, Fate.TAKEN)
-        raise SegmentGone(fate, f"{self._link.location}: segment {name_of(key).decode()} is {fate.value}")
+        raise self._gone(key, self._lost.get(key, Fate.TAKEN))
+
+    def _gone(self, key: SegmentKey, fate: Fate) -> SegmentGone:
+        return SegmentGone(fate, f"{self._link.location}: segment {name_of(key).decode()} is {fate.value}")
 
     def _forget(self, key: SegmentKey) -> None:
         self._held.discard(key)
@@ -159,9 +161,7 @@ class RedisSession:
             blocks = layout.unpack_blocks(self._link.get_field(self._keys.blocks, name_of(key)) or b"")
         self._call_on_held("check", key)
         if blocks is None:
-            raise SegmentGone(
-                Fate.DAMAGED, f"{self._link.location}: segment {name_of(key).decode()} is damaged"
-            )
+            raise self._gone(key, Fate.DAMAGED)
         self._last_read = key, blocks
         after = start.to_bytes(8)  # a header starts with the block's end
         yield from (block for block in blocks if block.header[:8] > after)

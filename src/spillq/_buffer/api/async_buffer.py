@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mappin
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack, cast
 
-from spillq._buffer.api.arguments import Part, request_of, wait_of
+from spillq._buffer.api.arguments import Part, request_of
 from spillq._buffer.api.async_dead_letters import AsyncDeadLetters
 from spillq._buffer.api.async_lease import AsyncLease
 from spillq._buffer.api.async_waiting import LoopWaker, off_loop, run
@@ -25,16 +25,14 @@ from spillq._storage.protocol import Store
 T = TypeVar("T")
 
 
-class _QuickPaths(RetryBuffer[Any]):
+class _FastPathOnly(RetryBuffer[Any]):
     """The blocking buffer's own push and pop, cut off where they would have to wait."""
 
     def __init__(self, buffer: RetryBuffer[Any]) -> None:
         self._attach(buffer._engine, buffer._codec)
 
-    def _push_in_turn(
-        self, operation: Callable[..., Any], data: bytes, meta: Meta | None, wait: Duration | None
-    ) -> Any:
-        return operation(self._engine.state, data, meta, wait_of(wait))  # steps, for the caller to run
+    def _push_in_turn(self, operation: Callable[..., Any], data: bytes, meta: Meta | None, wait: Any) -> Any:
+        return operation(self._engine.state, data, meta, wait)  # steps, for the caller to run
 
     def pop_many(self, count: int, order: Order = "memory_first") -> list[Any]:
         return []
@@ -118,8 +116,8 @@ class AsyncRetryBuffer(Generic[T]):
         return self._buffer
 
     @cached_property
-    def _quick(self) -> RetryBuffer[T]:
-        return _QuickPaths(self.blocking)
+    def _fast(self) -> RetryBuffer[T]:
+        return _FastPathOnly(self.blocking)
 
     async def push(
         self,
@@ -129,10 +127,10 @@ class AsyncRetryBuffer(Generic[T]):
         events: int = 1,
         wait: Duration | None = None,
     ) -> PushResult:
-        result: PushResult | Steps[PushResult] = self._quick.push(payload, key, attrs, events, wait)
+        result: PushResult | Steps[PushResult] = self._fast.push(payload, key, attrs, events, wait)
         if isinstance(result, PushResult):
             return result
-        return await run(self._quick._engine, result, open_fast_path=True)
+        return await run(self._fast._engine, result, open_fast_path=True)
 
     async def offer(
         self,
@@ -142,8 +140,8 @@ class AsyncRetryBuffer(Generic[T]):
         events: int = 1,
         wait: Duration | None = None,
     ) -> PushResult:
-        steps = cast(Steps[PushResult], self._quick.offer(payload, key, attrs, events, wait))
-        return await run(self._quick._engine, steps, open_fast_path=True)
+        steps = cast(Steps[PushResult], self._fast.offer(payload, key, attrs, events, wait))
+        return await run(self._fast._engine, steps)
 
     async def push_many(
         self,
@@ -153,17 +151,17 @@ class AsyncRetryBuffer(Generic[T]):
         events: int = 1,
         wait: Duration | None = None,
     ) -> PushManyResult:
-        return await run(self._quick._engine, self._quick._push_many(payloads, attrs, events, wait))
+        return await run(self._fast._engine, self._fast._push_many(payloads, attrs, events, wait))
 
     async def pop(self, order: Order = "memory_first") -> T | None:
-        if (value := self._quick.pop(order)) is not None:
+        if (value := self._fast.pop(order)) is not None:
             return value
         values = await self.pop_many(1, order)
         return values[0] if values else None
 
     async def pop_many(self, count: int, order: Order = "memory_first") -> list[T]:
         """With `sync_interval=0` the removal is written just after it returns: a wait could lose them."""
-        return await self._quick._pop_many(LoopWaker(), count, order, waiting=False)
+        return await self._fast._pop_many(LoopWaker(), count, order, waiting=False)
 
     async def lease(
         self,
@@ -184,11 +182,11 @@ class AsyncRetryBuffer(Generic[T]):
         return off_loop(self.blocking.entries(state))
 
     async def get(self, id: str) -> Entry[T] | None:
-        engine = self._quick._engine
-        return next(self._quick._entries_of(await run(engine, browsing.get(engine.state, id)), None), None)
+        engine = self._fast._engine
+        return next(self._fast._entries_of(await run(engine, browsing.get(engine.state, id)), None), None)
 
     async def discard(self, id: str) -> bool:
-        engine = self._quick._engine
+        engine = self._fast._engine
         return await run(engine, taking.discard(engine.state, id))
 
     @property
@@ -196,11 +194,11 @@ class AsyncRetryBuffer(Generic[T]):
         return AsyncDeadLetters(self.blocking.dead_letters)
 
     async def sync(self) -> None:
-        engine = self._quick._engine
+        engine = self._fast._engine
         await run(engine, closing.sync(engine.state))
 
     async def flush(self) -> Losses:
-        engine = self._quick._engine
+        engine = self._fast._engine
         return await run(engine, closing.flush(engine.state))
 
     async def close(self) -> Losses:

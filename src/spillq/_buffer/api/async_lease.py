@@ -1,6 +1,5 @@
 """Leases whose settling is awaited."""
 
-from types import TracebackType
 from typing import Self, TypeVar
 
 from spillq._buffer.api.arguments import Part
@@ -35,9 +34,7 @@ class AsyncLease(LeaseBase[T]):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             await self.ack()
         else:

@@ -2,8 +2,9 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from itertools import chain, groupby
+from types import coroutine
 from typing import Any, Generic, Self, TypeVar
 
 from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, reason_of, request_of, wait_of
@@ -96,7 +97,8 @@ class BufferBase(Generic[T]):
             metas = [packed_meta if meta else raw_meta for _, meta in encoded]
         return pushing.push_many(self._engine.state, data, metas, wait_of(wait), or_in_memory)
 
-    async def _lease(
+    @coroutine
+    def _lease(
         self,
         kind: Callable[[Self, LeaseState, list[Chunk]], L],
         waker: Waker,
@@ -104,37 +106,38 @@ class BufferBase(Generic[T]):
         expires_after: Duration | None,
         ids: Part,
         owner: str | None,
-    ) -> L:
+    ) -> Generator[Any, None, L]:
         engine, wanted = self._engine, ids_of(ids)
         if not (seconds := lifetime("expires_after", expires_after)):
             raise ConfigError("expires_after cannot be 0: give a duration, or None for no expiry")
         while True:  # the codec may reject all that was taken
             taken = LeaseState(owner)
             if wanted is None:
-                chunks = await engine.drive(taking.take(engine.state, taken, request, seconds), waker)
+                steps = taking.take(engine.state, taken, request, seconds)
             else:
-                chunks = await engine.drive(taking.take_ids(engine.state, taken, wanted, seconds), waker)
+                steps = taking.take_ids(engine.state, taken, wanted, seconds)
+            chunks = yield from engine.drive(steps, waker)
             lease = kind(self, taken, chunks)
             if taken.unsettled.chunks or len(lease) or not chunks or wanted is not None:
                 return lease
 
-    async def _pop_many(self, waker: Waker, count: int, order: Order, *, waiting: bool) -> list[T]:
+    @coroutine
+    def _pop_many(
+        self, waker: Waker, count: int, order: Order, waiting: bool
+    ) -> Generator[Any, None, list[T]]:
         engine, request, single = self._engine, request_of(count, None, order), count == 1
         while True:  # the codec may reject all that was taken
             taken = LeaseState()
             if self._codec:  # they stay leased until they are decoded
-                chunks = await engine.drive(
-                    taking.take(engine.state, taken, request, math.inf), waker, single
-                )
+                steps = taking.take(engine.state, taken, request, math.inf)
             else:
-                chunks = await engine.drive(
-                    settling.pop(engine.state, taken, request, waiting), waker, single
-                )
+                steps = settling.pop(engine.state, taken, request, waiting)
+            chunks = yield from engine.drive(steps, waker, single)
             try:
                 values = self._decode(chunks, taken if self._codec else None)[1]
                 if self._codec and values:
                     finish = settling.finish_pop(engine.state, taken, waiting)
-                    values = values if await engine.drive(finish, waker, single) else []  # a close kept them
+                    values = values if (yield from engine.drive(finish, waker, single)) else []  # if closed
                 if values or not chunks:
                     return list(chain.from_iterable(values))
             finally:

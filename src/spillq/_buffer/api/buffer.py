@@ -127,16 +127,16 @@ class RetryBuffer(BufferBase[T]):
         return self._push_in_turn(pushing.push, data, meta, wait)
 
     def _push_in_turn(
-        self, operation: Callable[..., Any], data: bytes, meta: Meta | None, wait: Duration | None
+        self, operation: Callable[..., Any], data: bytes, meta: Meta | None, wait: Any
     ) -> PushResult:
-        engine, seconds = self._engine, wait_of(wait)
+        engine, is_push = self._engine, operation is pushing.push
         if engine.is_interrupting():
-            if operation is pushing.push:
+            if is_push:
                 pushing.check_unattended(engine.state, data, meta, self._fast_path.pending(engine.state))
             engine.state.admit_later(pushing.offer_unattended(engine.state, data, meta))
             engine.postpone(lambda state: None)  # shuts the fast path, and brings on a turn
             return PushResult("", 0)
-        result: PushResult = engine.run(operation(engine.state, data, meta, seconds), open_fast_path=True)
+        result: PushResult = engine.run(operation(engine.state, data, meta, wait), is_push)
         return result
 
     def offer(
@@ -151,8 +151,7 @@ class RetryBuffer(BufferBase[T]):
 
         An entry that cannot be written through stays in memory.
         """
-        data, meta = self._encode(payload, key, attrs, events)
-        return self._push_in_turn(pushing.offer, data, meta, wait)
+        return self._push_in_turn(pushing.offer, *self._encode(payload, key, attrs, events), wait_of(wait))
 
     def push_many(
         self,

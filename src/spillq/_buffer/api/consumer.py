@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 from spillq._buffer.api.arguments import wait_of
 from spillq._buffer.api.buffer import RetryBuffer
 from spillq._buffer.operations import pushing, settling, taking
-from spillq._buffer.state import Cause, LeaseState, State, Steps
+from spillq._buffer.state import Cause, LeaseState, Steps
 from spillq._buffer.state.outbox import Subscriber
 from spillq._format.chunk import Chunk, Position
 from spillq._format.entries import entries_of, readable_payloads_of
@@ -27,6 +27,7 @@ class Consumer(Generic[T]):
     def __init__(self, buffer: RetryBuffer[T]) -> None:
         self.buffer = buffer
         self._engine = buffer._engine
+        self._state = self._engine.state  # a forked child needs a new consumer
         self.clock = self._engine.clock
         self.is_interrupting = self._engine.is_interrupting
 
@@ -45,23 +46,19 @@ class Consumer(Generic[T]):
     ) -> Callable[[Callable[[Position, str], object]], Steps[PushResult]]:
         """Encode an entry. The result pushes it, and tells its argument the entry's position and id."""
         data, meta = self.buffer._encode(payload, key, attrs, events)
-        return partial(pushing.push, self._state, data, meta, wait_of(wait), False)
+        return partial(pushing.push, self._engine.state, data, meta, wait_of(wait), False)
 
     def decode_dead_letter(self, letter: Chunk) -> Any:
         return next(entries_of(letter, readable_payloads_of(letter, self.buffer._codec), self.epoch, "dead"))
 
     @property
     def closed(self) -> bool:
-        return self._state.closing
+        return self._engine.state.closing
 
     @property
     def epoch(self) -> float:
         """Added to a time on the buffer's clock, it gives seconds since the epoch."""
         return self._state.follow_wall_clock()
-
-    @property
-    def _state(self) -> State:
-        return self._engine.state  # a fork replaces it
 
     # Look
 

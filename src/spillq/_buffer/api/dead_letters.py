@@ -27,7 +27,7 @@ class DeadLetters(Generic[T]):
         try:
             return engine.call(lambda state: state.dead.entries)
         finally:
-            engine.run(dead_letters.end(engine.state))
+            engine.run(engine.state.ownership.release_dead_letters())
 
     def __iter__(self) -> Iterator[DeadLetter[T]]:
         for chunks in self._pages():
@@ -72,9 +72,9 @@ class DeadLetters(Generic[T]):
         try:
             while position < end:
                 pending, position = engine.run(browsing.page(state, state.dead, position, end))
-                yield [it.chunk for it in pending]
+                yield [chunk for chunk, _ in pending]
         finally:
             if engine.is_interrupting():  # an abandoned iterator is being collected
-                engine.postpone(lambda state: next(dead_letters.end(state), None))
+                engine.postpone(lambda state: next(state.ownership.release_dead_letters(), None))
             else:
-                engine.run(dead_letters.end(state))
+                engine.run(state.ownership.release_dead_letters())

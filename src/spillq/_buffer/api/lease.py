@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from types import TracebackType
 from typing import Generic, Self, TypeVar
 
 from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, reason_of, status_of
@@ -86,10 +85,8 @@ class LeaseBase(Generic[T]):
         return settling.dead_letter(self._engine.state, self._own(), ids_of(entries), cause)
 
     def _save_progress(self, entry: Entry[T] | str, value: object) -> Steps[bool]:
-        entry_id = entry if isinstance(entry, str) else entry.id
-        return settling.save_progress(
-            self._engine.state, self._own(), entry_id, packed_note("progress", value)
-        )
+        name = entry if isinstance(entry, str) else entry.id
+        return settling.save_progress(self._engine.state, self._own(), name, packed_note("progress", value))
 
     def release(self, *, entries: Part = None) -> int:
         """Put entries back in their old place, with no attempt charged. This never waits."""
@@ -129,9 +126,7 @@ class Lease(LeaseBase[T]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.ack()
         else:

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from spillq._buffer.state import SegmentState, State, Steps, Task
+from spillq._buffer.state.overflow import Drop
 from spillq._errors import BufferFull, EntryTooLarge
 from spillq._format.chunk import ENTRY_OVERHEAD, Chunk
 from spillq._records import DropReason
@@ -89,7 +90,7 @@ def make_room(
 
     Each round deals with one limit. Others take turns while it waits, so the next looks at all of them again.
     """
-    dropping = terms is _DROPPING
+    dropping, overflow = terms is _DROPPING, state.overflow
     spill_to = 0  # the end of a spill that waits for its entries to be written
     may_load = True
     while True:
@@ -99,13 +100,15 @@ def make_room(
             pass
         elif entries > room.entries and (unread := _drop_oldest(state, entries - room.entries, may_load)):
             may_load = not (yield from state.jobs.wait_for(Task.LOAD, state.live, unread, None)).error
+        elif isinstance(overflow, Drop):
+            return overflow.rebalance(cost)
         elif cost > room.disk:
             error = (yield from state.jobs.wait_for(Task.RESERVE, cost)).error
             full = error is not None and cost > room_of(state, terms).disk and str(error)
         elif check_only or (not spill_to and cost <= room.memory):
             return
         else:
-            spill_to, error = yield from state.overflow.free_memory(cost, spill_to, dropping)
+            spill_to, error = yield from overflow.free_memory(cost, spill_to, dropping)
             if error and not dropping and cost > room_of(state, terms).memory:
                 full = f"memory is full and cannot spill: {error}"
         if full:

@@ -1,17 +1,12 @@
 """The operations that look at entries without taking them, a bounded page at a time."""
 
-from typing import NamedTuple
-
 from spillq._buffer.operations.taking import look_up
 from spillq._buffer.state import LeaseState, Log, State, Steps, Task
 from spillq._format.chunk import Chunk, Position, Run
 
 START: Position = (Run(-1, ""), 0)
 
-
-class PendingChunk(NamedTuple):
-    chunk: Chunk
-    lease: LeaseState | None
+PendingChunk = tuple[Chunk, LeaseState | None]
 
 
 def page(
@@ -31,7 +26,7 @@ def page(
                 raise job.error
             read, read_to = job.result
             end = min(end, (segment.run, read_to))
-    seen = [] if log.dead else [PendingChunk(chunk, lease) for lease, chunk in state.leases.chunks()]
+    seen: list[PendingChunk] = [] if log.dead else [(chunk, lease) for lease, chunk in state.leases.chunks()]
     if not leased_only and start < (log.run, log.next_seq) and end[0] is log.run:
         cost = 0
         for chunk in log.memory.from_seq(start[1] if start[0] is log.run else 0):
@@ -39,10 +34,10 @@ def page(
                 end = min(end, chunk.position)
                 break
             cost += chunk.cost
-            seen.append(PendingChunk(chunk, None))
+            seen.append((chunk, None))
     if segment and not segment.gone:
-        seen += [PendingChunk(it, None) for it in (*log.disk.cached(segment), *segment.unloaded_parts(read))]
-    pending = []
+        seen += [(it, None) for it in (*log.disk.cached(segment), *segment.unloaded_parts(read))]
+    pending: list[PendingChunk] = []
     for chunk, lease in seen:
         low, high = max(start, chunk.position), min(end, (chunk.run, chunk.end))
         if low < high:
@@ -50,8 +45,8 @@ def page(
             if not lease and (alive := part.end_for_time(state.cutoff)) > part.start:
                 part = part.slice(alive, part.end)
             if part:
-                pending.append(PendingChunk(part, lease))
-    return sorted(pending, key=lambda it: it.chunk.position), end
+                pending.append((part, lease))
+    return sorted(pending, key=lambda it: it[0].position), end
 
 
 def get(state: State, entry_id: str) -> Steps[list[PendingChunk]]:
@@ -61,5 +56,5 @@ def get(state: State, entry_id: str) -> Steps[list[PendingChunk]]:
         return []
     run, seq = position = positions[0]
     if isinstance(found := state.live.find(run, seq), Chunk):
-        return [PendingChunk(found.slice(seq, seq + 1), None)]
+        return [(found.slice(seq, seq + 1), None)]
     return (yield from page(state, state.live, position, (run, seq + 1), leased_only=found is None))[0]

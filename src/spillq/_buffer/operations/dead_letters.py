@@ -21,15 +21,11 @@ class Progress(NamedTuple):
 
 
 def begin(state: State) -> Steps[Position]:
-    """Take hold of the lane's dead letters until `end`, and return the position after the last."""
+    """Hold the lane's dead letters until they are released. Return the position after the last."""
     state.ensure_open()
     yield from await_merge(state)
     yield from state.ownership.hold_dead_letters()
     return state.run, state.dead.next_seq
-
-
-def end(state: State) -> Steps[None]:
-    yield from state.ownership.release_dead_letters()
 
 
 def purge(state: State, positions: Sequence[Position]) -> Steps[Progress]:

@@ -4,16 +4,8 @@ from bisect import bisect_right
 from collections.abc import Callable
 from itertools import accumulate
 
-from spillq._buffer.operations.admission import (
-    Terms,
-    check_size,
-    deadline_of,
-    limit_in_the_way,
-    make_room,
-    refuse,
-    room_of,
-    terms_of,
-)
+from spillq._buffer.operations import admission
+from spillq._buffer.operations.admission import Terms, check_size, deadline_of, make_room, terms_of
 from spillq._buffer.state import Outcome, SegmentState, State, Steps, Task
 from spillq._errors import BufferClosed, BufferFull, EntryTooLarge, StoreError
 from spillq._format.chunk import ENTRY_OVERHEAD, Meta, Position, entry_cost, weigh
@@ -87,11 +79,11 @@ def check_unattended(state: State, data: bytes, meta: Meta | None, pending: int)
     """Raise now for an interrupting push that its turn might refuse, since nobody would hear it then."""
     state.ensure_open()
     check_size(state, len(data), cost := entry_cost(data, meta))
-    # Beside itself: quick pushes that are not yet counted, earlier ones like it, and the interrupted call's.
+    # Beside itself: fast pushes that are not yet counted, earlier ones like it, and the interrupted call's.
     entries = 1 + pending - state.pending + len(state.late_pushes) + 1
-    room = room_of(state, terms_of(state))
-    if not state.may_drop and (full := limit_in_the_way(state, room, entries, entries * cost)):
-        raise refuse(state, full)
+    room = admission.room_of(state, terms_of(state))
+    if not state.may_drop and (full := admission.limit_in_the_way(state, room, entries, entries * cost)):
+        raise admission.refuse(state, full)
 
 
 def offer_unattended(state: State, data: bytes, meta: Meta | None) -> Steps[None]:

@@ -22,10 +22,6 @@ def select(state: State, lease: LeaseState, ids: Sequence[str] | None) -> list[C
     return [chunk.slice(start, end) for chunk, start, end in spans]
 
 
-def _count(parts: list[Chunk]) -> int:
-    return sum(map(len, parts))
-
-
 def _consume(state: State, lease: LeaseState, ids: Sequence[str] | None) -> int:
     parts = select(state, lease, ids)
     count = 0
@@ -60,7 +56,7 @@ def finish_pop(state: State, lease: LeaseState, waiting: bool) -> Steps[int]:
 
 def release(state: State, lease: LeaseState, ids: Sequence[str] | None) -> int:
     parts = select(state, lease, ids)
-    count = _count(parts)
+    count = sum(map(len, parts))
     state.release(lease, parts)
     return count
 
@@ -73,7 +69,7 @@ def extend(state: State, lease: LeaseState, seconds: float) -> bool:
 
 def fail(state: State, lease: LeaseState, ids: Sequence[str] | None, error: str, delay: float) -> Steps[int]:
     parts = select(state, lease, ids)
-    count, most = _count(parts), state.settings.max_attempts
+    count, most = sum(map(len, parts)), state.settings.max_attempts
     state.ledger.count_failed(count)
     for part in parts:
         attempts, not_before = part.retry.attempts + 1, state.now + delay if delay else 0.0
@@ -94,7 +90,7 @@ def dead_letter(state: State, lease: LeaseState, ids: Sequence[str] | None, caus
         state.moves.bury(lease, part, cause, part.retry)
     yield from state.overflow.bound_dead_letters()
     yield from sync_settled(state)
-    return _count(parts)
+    return sum(map(len, parts))
 
 
 def bury_undecodable(state: State, lease: LeaseState | None, part: Chunk, cause: Cause) -> None:
@@ -117,7 +113,7 @@ def save_progress(state: State, lease: LeaseState, entry: str, progress: bytes) 
     if room * 64 > budget.unreserved:
         yield from state.jobs.wait_for(Task.MEASURE)
     if room and room > budget.unreserved + budget.kept_back // 2:
-        raise StoreError(f"the disk limit of {budget.limit} bytes leaves no room for this progress")
+        raise StoreError(f"{budget.why_full} for this progress")
     if not _set_progress(state, lease, entry, progress):
         return False
     budget.promise(room)

@@ -3,9 +3,10 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import coroutine
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from msgspec import Struct
@@ -35,10 +36,6 @@ _WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at wheth
 
 class Done(Struct, Generic[T]):
     value: T
-
-
-class Interrupted(SpillqError):
-    """A signal handler or finalizer called the buffer while its thread was inside the buffer."""
 
 
 class Engine:
@@ -150,36 +147,38 @@ class Engine:
 
     def call(self, action: Callable[[State, *Ts], T], *arguments: *Ts) -> T:
         """Run an operation that never waits: `action(state, *arguments)`."""
-        return self.run(self._at_once(action, arguments))
+        done = self._advance(self._at_once(action, arguments), self._wake_worker, False)
+        return done.value  # type: ignore[union-attr]
 
     def _at_once(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> Steps[T]:
         return action(self.state, *arguments)
         yield  # makes this a generator, so that the action runs in its turn
 
-    def run(self, steps: Steps[T], *, open_fast_path: bool = False) -> T:
+    def run(self, steps: Steps[T], open_fast_path: bool = False) -> T:
         return complete(self.drive(steps, ThreadWaker(), open_fast_path))
 
-    async def drive(self, steps: Steps[T], waker: Waker, open_fast_path: bool = False) -> T:
+    @coroutine
+    def drive(self, steps: Steps[T], waker: Waker, open_fast_path: bool = False) -> Generator[Any, None, T]:
         """Give an operation turns until it ends. If it is cut short, it puts back whatever it had taken."""
-        fast_path = self.fast_path
-        if fast_path.lock._is_owned():
-            raise Interrupted("the buffer was called from a signal handler or finalizer that interrupted it")
         try:
-            while True:
-                outbox = self.state.outbox
-                try:
-                    outcome = fast_path.locked(self._take_turn, steps, waker, open_fast_path)
-                finally:
-                    if outbox.losses or outbox.warnings:
-                        self._callbacks.run()
-                if isinstance(outcome, Done):
-                    return outcome.value
-                seconds = self._await_worker() if outcome is None else self.clock.timeout(outcome, waker)
-                await waker.wait(seconds)
+            while not isinstance(until := self._advance(steps, waker, open_fast_path), Done):
+                seconds = self._await_worker() if until is None else self.clock.timeout(until, waker)
+                yield from waker.wait(seconds).__await__()
         except BaseException:
-            if not fast_path.lock._is_owned():
-                fast_path.locked(self._take_turn, self._at_once(lambda _: steps.close(), ()), waker, False)
+            if not self.fast_path.lock._is_owned():
+                self._advance(self._at_once(lambda _: steps.close(), ()), waker, False)
             raise
+        return until.value
+
+    def _advance(self, steps: Steps[T], waker: Waker, open_fast_path: bool) -> Done[T] | float | None:
+        fast_path, outbox = self.fast_path, self.state.outbox
+        if fast_path.lock._is_owned():
+            raise SpillqError("the buffer was called from a signal handler or finalizer that interrupted it")
+        try:
+            return fast_path.locked(self._take_turn, steps, waker, open_fast_path)
+        finally:
+            if outbox.losses or outbox.warnings:
+                self._callbacks.run()
 
     def _await_worker(self) -> float:
         if self._worker and (self._worker.stopped or not self._thread or self._thread.is_current()):
@@ -270,7 +269,7 @@ class Engine:
                 self._is_abandoned = False
                 self.run(closing.close(state))
             elif not state.jobs.wants_worker and not worker.stopped:
-                self._wake_worker.block(self.clock.timeout(until, self._wake_worker))
+                self._wake_worker.wait(self.clock.timeout(until, self._wake_worker))
         self._wake_standby()
         # A green thread lives on in a forked child, where the buffer is not its own.
         if self.state is state and not self._closers:

@@ -25,35 +25,18 @@ _SHUT: dict[str, tuple[Chunk, ...]] = {"memory_first": (), "oldest_first": ()}
 
 
 class FastPath:
-    __slots__ = (
-        "_open_fronts",
-        "fronts",
-        "fronts_until",
-        "is_open",
-        "keys",
-        "lock",
-        "metas",
-        "next_seq",
-        "opened_at",
-        "payloads",
-        "room",
-        "run",
-        "run_id",
-        "until",
-    )
-
     def reset(self, state: State) -> None:
         # Re-entrant, so that a signal handler or finalizer that interrupts a turn is noticed, not hung.
         self.lock = RLock()
         self.run, self.run_id = state.run, state.run.id
         self.keys: KeyIndex | None = None  # None while a key cannot be checked without reading the disk
         self.is_open = False
-        self.room = -1  # memory cost that quick pushes may still add
+        self.room = -1  # memory cost that fast pushes may still add
         self.until = self.opened_at = state.now
         self.next_seq = 0
         self.payloads: list[bytes] = []
         self.metas: list[Meta | None] = []
-        self.fronts = _SHUT  # for each order, the chunks that quick pops take from, in turn
+        self.fronts = _SHUT  # for each order, the chunks that fast pops take from, in turn
         self.fronts_until = math.inf
         self._open_fronts: list[Chunk] = []
 
@@ -83,7 +66,7 @@ class FastPath:
         return bool(self.lock.acquire())
 
     def pending(self, state: State) -> int:
-        """Under the lock, the number of pending entries, with the quick calls that are not yet counted."""
+        """Under the lock, the number of pending entries, with the fast calls that are not yet counted."""
         tail = state.live.memory.tail
         pushed = tail.base + len(tail.payloads) - tail.end
         popped = sum(chunk.base + chunk.cursor - chunk.start for chunk in self._open_fronts)
@@ -94,7 +77,7 @@ class FastPath:
         log = state.live
         tail = log.memory.tail
         if tail.base + len(tail.payloads) > tail.end:
-            state.admit_appended(self.opened_at)
+            state.ledger.count_pushed(*log.count_appended(self.opened_at), self.opened_at)
         while self._open_fronts:
             chunk = self._open_fronts.pop()
             if (end := chunk.base + chunk.cursor) > chunk.start:

@@ -47,7 +47,7 @@ class DiskBudget:
         self._highest = min(limit, self._settings.max_disk_bytes)
         self.ceiling = min(ceiling, self._settings.max_disk_bytes)
 
-    def update(self, usage: Usage, unwritten_cost: int = 0) -> None:
+    def note_usage(self, usage: Usage, unwritten_cost: int = 0) -> None:
         fraction, self._share = self._settings.max_disk_fraction, self._settings.max_disk_bytes
         self.used, self.free = usage.used, math.inf if usage.free is None else usage.free
         if fraction is not None and usage.free is not None:
@@ -98,6 +98,10 @@ class DiskBudget:
     def is_squeezed(self) -> bool:
         """Whether the limit has fallen because others took the space."""
         return self._share + self.kept_back < self._highest
+
+    @property
+    def why_full(self) -> str:
+        return f"the disk limit of {self.limit} bytes leaves no room"
 
     @property
     def kept_back(self) -> int:

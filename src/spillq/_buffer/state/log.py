@@ -149,9 +149,8 @@ class Log:
 
     def unwritten(self, leased: Iterable[Chunk]) -> Iterator[Chunk]:
         """The entries that have no copy on disk, in order."""
-        return heapq.merge(
-            self.memory.from_seq(self.written), sorted(leased, key=position_of), key=position_of
-        )
+        in_order = sorted(leased, key=position_of)
+        return heapq.merge(self.memory.from_seq(self.written), in_order, key=position_of)
 
     def begin_write(self, unwritten: Iterable[Chunk], most_cost: int) -> list[Chunk]:
         """Copy out the next entries to write. `end_write` must follow."""
@@ -199,10 +198,8 @@ class Log:
         self, leased: Iterable[Chunk], room: int, most_cost: int, tried: set[int]
     ) -> list[Chunk]:
         """As `begin_write`, for entries that lack a copy: the oldest of the newest that fit in `room`."""
-        leased_here = (chunk for chunk in leased if chunk.run is self.run and chunk.start >= self.resident)
-        lacking = sorted(
-            (it for it in self.without_copies(leased_here) if it.start not in tried), key=position_of
-        )
+        here = (chunk for chunk in leased if chunk.run is self.run and chunk.start >= self.resident)
+        lacking = [it for it in sorted(self.without_copies(here), key=position_of) if it.start not in tried]
         excess = sum(chunk.cost for chunk in lacking) - room
         planned: list[Chunk] = []
         for chunk in lacking:

@@ -100,9 +100,8 @@ class Moves:
         """Whether these dead letters still have their old places, so that none need be evicted for them."""
         start, end = letters[0].start, letters[-1].end
         undoable = (move for move in list(self.begun) if not (move.source.dead or move.segment.gone))
-        return sum(max(min(it.end, end) - max(it.first, start), 0) for it in undoable) >= sum(
-            map(len, letters)
-        )
+        covered = sum(max(min(it.end, end) - max(it.first, start), 0) for it in undoable)
+        return covered >= sum(map(len, letters))
 
     def undo(self, target: Log, start: int, end: int) -> int:
         """Send back the entries that moved to [start, end), if they are still in memory. Return how many."""

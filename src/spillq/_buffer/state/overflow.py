@@ -91,7 +91,7 @@ class Spill:
 
 
 class Drop:
-    """The same methods as `Spill`. Dead letters share the memory limit, and are dropped first."""
+    """Nothing waits here. Dead letters share the memory limit, and are dropped first."""
 
     has_disk = False
     largest_payload = math.inf
@@ -110,11 +110,6 @@ class Drop:
     def disk_room(self) -> float:
         return math.inf
 
-    def free_memory(self, cost: int, end: int, dropping: bool) -> Steps[tuple[int, StoreError | None]]:
-        self.rebalance(cost)
-        yield from ()
-        return 0, None
-
     def rebalance(self, room: int = 0) -> None:
         state = self._state
         excess = self.memory_cost() + room - state.settings.max_memory_bytes
@@ -125,7 +120,8 @@ class Drop:
                 state.evict(log, part, DropReason.MEMORY_FULL)
 
     def bound_dead_letters(self) -> Steps[None]:
-        yield from self.free_memory(0, 0, True)
+        self.rebalance()
+        yield from ()
 
     def flush(self, *, dropping: bool) -> Steps[StoreError | None]:
         yield from ()

@@ -70,7 +70,7 @@ def _refile(listed: ChunkList, placed: Placed) -> None:
 
 def _repair_log(state: State, log: Log, leased: list[Chunk], placed: Placed) -> None:
     memory = log.memory
-    log.count_appended(state.now)  # quick pushes
+    log.count_appended(state.now)  # fast pushes
     _reweigh(memory.tail)
     memory.close_tail()
     for listed in (memory.ready, memory.delayed, log.disk.cache):

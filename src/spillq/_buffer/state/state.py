@@ -152,9 +152,8 @@ class State:
     def tick(self, now: float) -> None:
         """Begin a turn: let what has come due happen."""
         self.now = now
-        if (
-            self.leases.due or self.live.memory.due or self.live.disk.due or self.dead.disk.due
-        ) and self.next_due() <= now:
+        has_timers = self.leases.due or self.live.memory.due or self.live.disk.due or self.dead.disk.due
+        if has_timers and self.next_due() <= now:
             self.live.memory.end_delays(now)
             self.live.disk.end_delays(now)
             self.dead.disk.end_delays(now)
@@ -201,12 +200,8 @@ class State:
 
     def admit_many(self, payloads: list[bytes], metas: list[Meta | None], least_cost: int) -> int:
         first = self.live.append(payloads, metas, self.budget.block_cost - least_cost)
-        self.admit_appended(self.now)
+        self.ledger.count_pushed(*self.live.count_appended(self.now), self.now)
         return first
-
-    def admit_appended(self, time: float) -> None:
-        """Count what has been added to the columns of the memory tier's tail."""
-        self.ledger.count_pushed(*self.live.count_appended(time), time)
 
     def admit_later(self, push: Steps[None]) -> None:
         self.late_pushes.append(push)

@@ -149,7 +149,8 @@ class Commits(Struct, eq=False):
             for log in (state.live, state.dead):
                 if len(log.disk.drained) > state.write_through or state.closing:
                     updates.collect_drained(log)
-                updates.collect_unused(log)
+                for segment in state.ownership.unused(log):
+                    updates.hand_over(log, segment)
                 if marks:
                     updates.collect_marks(log)
         updates.apply()

@@ -177,7 +177,7 @@ class Worker:
             self._hand_over(out_of_room=True)
         space.make_room(bytes_for(cost) - (state.budget.reserved or 0), (state.dead,))
         if not space.reserve(cost):
-            raise NoRoom(f"the disk limit of {state.budget.limit} bytes leaves no room")
+            raise NoRoom(state.budget.why_full)
 
     def _hand_over(self, *, out_of_room: bool) -> None:
         with self._turn():

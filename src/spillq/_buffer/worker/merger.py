@@ -82,9 +82,8 @@ class Merger:
             for part in parts:
                 merged = chunks.setdefault(log.dead, [])
                 merged.append(_renumbered(part, run, merged[-1].end if merged else 0))
-        new = [
-            self._encode(SegmentKey(run.id, dead, 0), group[0][1].key_id, it) for dead, it in chunks.items()
-        ]
+        key_id = group[0][1].key_id
+        new = [self._encode(SegmentKey(run.id, dead, 0), key_id, it) for dead, it in chunks.items()]
         size = sum(len(block.data) for record in new for block in record.blocks)
         if not new or size > max(state.budget.unreserved, 0) + state.budget.kept_back:
             raise StoreError("there is no room for a merge")

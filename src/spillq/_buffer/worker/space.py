@@ -38,9 +38,9 @@ class Space:
     def _apply(self, usage: Usage) -> None:
         self._unmeasured = 0
         with self._turn():
-            self._state.budget.update(usage, self._state.live.unwritten_cost)
+            self._state.budget.note_usage(usage, self._state.live.unwritten_cost)
 
-    def _announce(self, size: int) -> None:
+    def announce(self, size: int) -> None:
         """Set the reservation, and measure what every process has at this moment."""
         if not (reserving := self._reserving):
             self.measure()
@@ -57,15 +57,15 @@ class Space:
         state, budget = self._state, self._state.budget
         needed = bytes_for(state.live.unwritten_cost + cost)
         if needed > budget.available:
-            self._announce(self._announced)
+            self.announce(self._announced)
         if not self._reserving or needed > budget.available:
             return needed <= budget.available
-        self._announce(wanted := needed + max(self._ahead(needed), min(needed, self._spare(needed))))
+        self.announce(wanted := needed + max(self._ahead(needed), min(needed, self._spare(needed))))
         with self._turn():
             granted = int(min(wanted, budget.available, budget.free))
             budget.reserve(granted if granted >= needed else 0, state.live.unwritten_cost)
         if budget.reserved != wanted:
-            self._announce(budget.reserved or 0)
+            self.announce(budget.reserved or 0)
         return granted >= needed
 
     def _spare(self, needed: int) -> int:
@@ -91,10 +91,7 @@ class Space:
             if ahead > PAGE and reserved < needed + ahead // 2 and not state.closing:
                 self.reserve()
             elif self._announced - reserved > budget.kept_back // 4:
-                self._announce(reserved)
-
-    def give_up_reservation(self) -> None:
-        self._announce(0)
+                self.announce(reserved)
 
     def make_room(self, size: int, victims: Sequence[Log] = (), *, urgent: bool = False) -> None:
         """Free disk space until `size` unreserved bytes fit, or raise NoRoom.
@@ -110,14 +107,12 @@ class Space:
         if size <= budget.unreserved:
             self.measure()
         if size > budget.unreserved:
-            self._announce(self._announced)  # nothing is evicted on a figure that may be stale
+            self.announce(self._announced)  # nothing is evicted on a figure that may be stale
         while size > budget.unreserved:
             hopeless = size > budget.unreserved + budget.used
             spared = hopeless or (budget.is_squeezed and not urgent)
             if not self._free_something(() if spared else victims):
-                raise (TooLarge if hopeless else NoRoom)(
-                    f"the disk limit of {budget.limit} bytes leaves no room"
-                )
+                raise (TooLarge if hopeless else NoRoom)(budget.why_full)
             self.measure()
 
     def _free_something(self, victims: Sequence[Log]) -> bool:

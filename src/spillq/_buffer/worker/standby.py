@@ -36,13 +36,13 @@ class Standby:
         self, is_idle: Callable[[], bool], is_over: Callable[[], bool], wake_worker: Callable[[], None]
     ) -> None:
         """The thread's life, in real time whatever the buffer's clock. `wake` ends its idleness."""
-        self.wake.block(-1)
+        self.wake.wait(-1)
         while not is_over():
             idle, seconds = is_idle(), self._step()
             if self._state.jobs.wants_worker:  # by something that fell due in its turn
                 wake_worker()
             wait = min(max(min(seconds, self._state.write_delay), _SHORTEST_WAIT), _LONGEST_WAIT)
-            self.wake.block(-1 if idle and seconds == math.inf else wait)
+            self.wake.wait(-1 if idle and seconds == math.inf else wait)
 
     def _step(self) -> float:
         """Journal what is overdue. Return the seconds until the next look, or infinity if nothing waits."""

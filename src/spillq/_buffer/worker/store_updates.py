@@ -28,7 +28,7 @@ class Update(NamedTuple):
 
 
 class StoreUpdates:
-    """The `collect` methods run under the lock, and `apply` outside it."""
+    """All but `apply` runs under the lock."""
 
     def __init__(self, state: State, turn: Turn, io: BlockIO) -> None:
         self._state = state
@@ -56,10 +56,6 @@ class StoreUpdates:
         for segment in log.disk.take_dirty():
             self.pending[segment.key] = _with_marks(Then.KEEP, segment)
 
-    def collect_unused(self, log: Log) -> None:
-        for segment in self._state.ownership.unused(log):
-            self._hand_over(log, segment)
-
     def collect_for_consumer(self, *, with_own: bool) -> None:
         """Hand over what a process that only produces has. A run goes whole or not at all."""
         state, live = self._state, self._state.live
@@ -71,9 +67,9 @@ class StoreUpdates:
         for log in (live, state.dead):
             self.collect_drained(log)
             for segment in [segment for segment in log.disk.segments if segment.claimed or with_own]:
-                self._hand_over(log, segment)
+                self.hand_over(log, segment)
 
-    def _hand_over(self, log: Log, segment: SegmentState) -> None:
+    def hand_over(self, log: Log, segment: SegmentState) -> None:
         unsaved = segment in log.disk.dirty or segment.key in self.pending
         self.pending[segment.key] = (_with_marks if unsaved else Update)(Then.RELEASE, segment)
         self._state.segments.retire(log, segment, Outcome.HANDED_OVER)

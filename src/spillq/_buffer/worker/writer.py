@@ -55,7 +55,7 @@ class Writer:
             with self._turn():
                 state.budget.reserve(reserved)
             raise
-        self._space.give_up_reservation()
+        self._space.announce(0)
 
     def recopy(self, *, last_chance: bool) -> None:
         """Write the entries in memory that have no copy, as far as that evicts nothing.

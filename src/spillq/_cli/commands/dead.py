@@ -65,15 +65,8 @@ def _from_server(place: Place, lanes: list[str], key_file: Path | None) -> Itera
 def _show(letters: list[tuple[str, Any]], total: int) -> None:
     now = time.time()
     rows = [
-        (
-            lane,
-            letter.id,
-            output.when(letter.dead_at, now),
-            letter.attempts,
-            format_size(letter.size),
-            _reason(letter),
-        )
-        for lane, letter in letters
+        (lane, it.id, output.when(it.dead_at, now), it.attempts, format_size(it.size), _reason(it))
+        for lane, it in letters
     ]
     if rows:
         table = output.table(("Lane", "Id", "Died", "Tries", "Size", "Reason"), rows, left=(0, 1, 5))
@@ -115,9 +108,8 @@ def purge(
     place: Place, ids: tuple[str, ...], lane: str | None, yes: bool, key_file: Path | None, as_json: bool
 ) -> None:
     """Delete all dead letters, or those with the given ids."""
-    _report(
-        "purged", _change(place, lane, key_file, ids, "purge", yes=yes or bool(ids)), ids, as_json=as_json
-    )
+    purged = _change(place, lane, key_file, ids, "purge", yes=yes or bool(ids))
+    _report("purged", purged, ids, as_json=as_json)
 
 
 def _change(

@@ -57,14 +57,10 @@ def command(
 
     Lines wait on disk through outages and restarts. SIGTERM and Ctrl-C close it cleanly.
     """
-    named = {
-        "store" if is_url(directory) else "directory": directory,
-        "name": lane,
-        "encryption_key_file": key_file,
-    }
-    given = given_settings(
-        config, assignments | {name: str(it) for name, it in named.items() if it is not None}
-    )
+    tier = "store" if is_url(directory) else "directory"
+    named = {tier: directory, "name": lane, "encryption_key_file": key_file}
+    assignments |= {name: str(it) for name, it in named.items() if it is not None}
+    given = given_settings(config, assignments)
     sender, files = sender_for(**endpoint), files or ("-",)
     at_rest = all(map(is_at_rest, files))
     options = _buffer_options(given["buffer"], endpoint["url"], at_rest=at_rest)
@@ -99,8 +95,8 @@ def _own_place(url: str, options: dict[str, Any]) -> dict[str, Any]:
     with suppress(SpillqError):
         for other in inspect(directory).lanes:
             if other.name != lane and other.entries and not other.owners:
-                replay = (
-                    f"spillq replay {shlex.quote(str(directory))} --lane {shlex.quote(other.name)} --url URL"
+                replay = shlex.join(
+                    ["spillq", "replay", str(directory), "--lane", other.name, "--url", "URL"]
                 )
                 warn(f"an earlier run, for another URL, left {count(other.entries)}. To send: `{replay}`")
     return options | {"directory": directory, "name": lane}
@@ -119,7 +115,5 @@ def _inherited_limits(place: Place, lane: str) -> dict[str, Any]:
         tight = 2 * used > min(defaults.max_disk_bytes, free)
         return {"max_disk_bytes": max(2 * used, MIB), "max_disk_fraction": None} if tight else {}
     fraction = last.max_disk_fraction and max(last.max_disk_fraction, defaults.max_disk_fraction or 1.0)
-    return {
-        "max_disk_bytes": max(last.max_disk_bytes, defaults.max_disk_bytes),
-        "max_disk_fraction": fraction,
-    }
+    most = max(last.max_disk_bytes, defaults.max_disk_bytes)
+    return {"max_disk_bytes": most, "max_disk_fraction": fraction}

@@ -67,10 +67,8 @@ def _render(inspection: Inspection) -> "RenderableType":
     lanes = count(len(inspection.lanes), "lane", "lanes")
     parts: list[RenderableType] = [Text(output.safe(f"{inspection.location}: {lanes}"))]
     for lane in inspection.lanes:
-        parts += [
-            Text(),
-            output.table(("Lane", output.safe(lane.name)), _rows(lane, inspection.at), left=(0, 1)),
-        ]
+        headings = "Lane", output.safe(lane.name)
+        parts += [Text(), output.table(headings, _rows(lane, inspection.at), left=(0, 1))]
     return Group(*parts)
 
 

@@ -7,17 +7,8 @@ import click
 
 from spillq import DropReason
 from spillq._buffer import purge_pushed_by
-from spillq._cli import output
+from spillq._cli import options, output
 from spillq._cli.holding import borrowed_buffer, cipher_for, refuse_if_held
-from spillq._cli.options import (
-    DURATION,
-    confirm,
-    directory_argument,
-    json_option,
-    key_option,
-    lane_option,
-    yes_option,
-)
 from spillq._format.blocks import pushed_by
 from spillq._inspect.place import Place
 from spillq._inspect.scanning import read_segment, segments_of
@@ -26,13 +17,13 @@ from spillq._units import format_duration
 
 
 @click.command("purge")
-@directory_argument
-@click.option("--older-than", type=DURATION, required=True, help="An age such as 12h or 7d.")
-@lane_option
+@options.directory_argument
+@click.option("--older-than", type=options.DURATION, required=True, help="An age such as 12h or 7d.")
+@options.lane_option
 @click.option("--dry-run", is_flag=True, help="Only count them.")
-@yes_option
-@key_option
-@json_option
+@options.yes_option
+@options.key_option
+@options.json_option
 def command(
     place: Place,
     older_than: float,
@@ -49,7 +40,9 @@ def command(
         purged = {name: _count(place, name, ciphers[name], cutoff) for name in lanes}
     else:
         refuse_if_held(place, lanes)
-        confirm(f"Delete the entries of {place} that are older than {format_duration(older_than)}?", yes=yes)
+        options.confirm(
+            f"Delete the entries of {place} that are older than {format_duration(older_than)}?", yes=yes
+        )
         with output.progress("Purging", None):
             purged = {name: _purge(place, name, key_file, cutoff) for name in lanes}
     if as_json:

@@ -6,16 +6,8 @@ from typing import Any
 import click
 
 from spillq import BufferSettings, ConfigError, Forwarder
+from spillq._cli import options
 from spillq._cli.holding import borrowed_buffer, refuse_if_held
-from spillq._cli.options import (
-    config_option,
-    given_settings,
-    json_option,
-    key_option,
-    lane_option,
-    place_argument,
-    set_option,
-)
 from spillq._cli.shipping import Account, deliver_and_close, endpoint_options, finish, sender_for
 from spillq._cli.stopping import Stop
 from spillq._config import settings_from, values_of
@@ -24,13 +16,13 @@ from spillq._inspect.place import Place
 
 
 @click.command("replay")
-@place_argument
+@options.place_argument
 @endpoint_options
-@lane_option
-@key_option
-@config_option
-@set_option
-@json_option
+@options.lane_option
+@options.key_option
+@options.config_option
+@options.set_option
+@options.json_option
 def command(
     place: Place,
     wait: float | None,
@@ -45,18 +37,15 @@ def command(
 
     The forwarder's settings and max_attempts apply. No limit does: nothing is evicted or expired.
     """
-    given = given_settings(config, assignments)
+    given = options.given_settings(config, assignments)
     settings = settings_from(BufferSettings, given["buffer"])
     sender = sender_for(**endpoint)
     if not (name := _choose_lane(place, lane)):
         finish(Account(location=str(place), lane=settings.name), as_json=as_json)
     refuse_if_held(place, [name])
     key_file = key_file or settings.encryption_key_file
-    with (
-        Stop() as stop,
-        sender,
-        borrowed_buffer(place, name, key_file, max_attempts=settings.max_attempts) as buffer,
-    ):
+    borrowed = borrowed_buffer(place, name, key_file, max_attempts=settings.max_attempts)
+    with Stop() as stop, sender, borrowed as buffer:
         forwarder = Forwarder(buffer, sender, **values_of(given["forwarder"]))
         account = deliver_and_close(forwarder, str(place), wait, stop)
     finish(account, as_json=as_json)

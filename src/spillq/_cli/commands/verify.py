@@ -58,16 +58,14 @@ def command(place: Place, lane: str | None, repair: bool, key_file: Path | None,
     ciphers = {name: cipher_for(place, name, key_file, required=repair) for name in lanes}
     sites = {name: segments_of(place.directory / name) for name in lanes}
     verdict = Verdict()
-    with output.progress(
-        "Verifying", sum(it.stored_bytes for name in lanes for it in sites[name])
-    ) as advance:
+    total = sum(it.stored_bytes for name in lanes for it in sites[name])
+    with output.progress("Verifying", total) as advance:
         for name in lanes:
             damaged = _check(name, sites[name], ciphers[name], verdict, advance)
             if repair and damaged:
                 _repair(place, name, damaged, ciphers[name])
-    verdict.unreadable_files = [
-        path for it in inspect_place(place, lane).lanes for path in it.unreadable_files
-    ]
+    for status in inspect_place(place, lane).lanes:
+        verdict.unreadable_files += status.unreadable_files
     if as_json:
         output.print_json(verdict)
     else:
@@ -134,9 +132,8 @@ def _show(verdict: Verdict) -> None:
         output.say(f"Not checked, as it is set aside or of a newer format: {path}")
     for lane in verdict.checksums_only:
         output.say(f"Lane {lane!r} is encrypted: without --key-file, only its checksums were checked.")
-    checked = (
-        f"Checked {count(verdict.segments, 'segment', 'segments')}: {count(verdict.intact_entries)} intact"
-    )
+    segments = count(verdict.segments, "segment", "segments")
+    checked = f"Checked {segments}: {count(verdict.intact_entries)} intact"
     lost = count(sum(damage.lost_entries for damage in verdict.damage))
     if not verdict.damage:
         output.say(f"{checked}, no damage.")

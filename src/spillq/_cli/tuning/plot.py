@@ -64,9 +64,8 @@ def _label(result: Result) -> str:
 def _bars(
     axes: "Axes", title: str, results: list[Result], values: "list[int] | list[float]", labels: list[str]
 ) -> None:
-    bars = axes.barh(
-        range(len(results)), values, color=[_CHOSEN if it.recommended else _PLAIN for it in results]
-    )
+    colors = [_CHOSEN if it.recommended else _PLAIN for it in results]
+    bars = axes.barh(range(len(results)), values, color=colors)
     backing = {"facecolor": "white", "edgecolor": "none", "pad": 1}
     axes.bar_label(bars, labels, padding=4, fontsize=9, bbox=backing)
     axes.set_title(title, fontsize=11, loc="left")

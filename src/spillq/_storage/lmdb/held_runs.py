@@ -18,7 +18,7 @@ class HeldRuns:
     def __init__(self, lane: Lane) -> None:
         self._lane = lane
         self.by_path: dict[str, HeldRun] = {}
-        self._homes: dict[SegmentKey, HeldRun] = {}  # a process that hands its run over begins another
+        self.homes: dict[SegmentKey, HeldRun] = {}  # a process that hands its run over begins another
         self._directory_locks: set[HeldRun] = set()
 
     def __iter__(self) -> Iterator[HeldRun]:
@@ -38,36 +38,29 @@ class HeldRuns:
 
     def add(self, run: HeldRun, *, own: bool = False) -> None:
         latest = next(reversed(self.by_path.values()), None)
-        if (
-            latest
-            and run.lock.share(latest.lock)
-            and not own
-            and len(self._directory_locks) >= _FEW_DIRECTORY_LOCKS
-        ):
+        is_shared = latest and run.lock.share(latest.lock)
+        if is_shared and not own and len(self._directory_locks) >= _FEW_DIRECTORY_LOCKS:
             run.lock.unlock_directory()
         else:
             self._directory_locks.add(run)
         self.by_path[run.path] = run
-        self._homes.update(dict.fromkeys(run.segments, run))
+        self.homes.update(dict.fromkeys(run.segments, run))
         run.sign_as_owner()
 
     def add_segment(self, run: HeldRun, files: SegmentFiles) -> None:
-        run.segments[files.key], self._homes[files.key] = files, run
-
-    def home_of(self, key: SegmentKey) -> HeldRun | None:
-        return self._homes.get(key)
+        run.segments[files.key], self.homes[files.key] = files, run
 
     def find(self, key: SegmentKey) -> tuple[HeldRun, SegmentFiles]:
-        if not (run := self._homes.get(key)):
+        if not (run := self.homes.get(key)):
             raise SegmentGone(Fate.DAMAGED, f"the directory of run {key.run} was deleted")
         return run, run.segments[key]
 
     def forget_segment(self, key: SegmentKey) -> None:
-        del self._homes.pop(key).segments[key]
+        del self.homes.pop(key).segments[key]
 
     def close(self, run: HeldRun) -> None:
         del self.by_path[run.path]
         self._directory_locks.discard(run)
         for key in run.segments:
-            del self._homes[key]
+            del self.homes[key]
         run.close()

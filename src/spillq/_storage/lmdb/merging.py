@@ -13,7 +13,7 @@ from spillq._platform.files import list_directory, remove_file, write_file
 from spillq._storage.lmdb import names
 from spillq._storage.lmdb.run import HeldRun
 from spillq._storage.lmdb.segment import SegmentFiles
-from spillq._storage.protocol import MergedSegment, SegmentKey, Summary
+from spillq._storage.protocol import MergedSegment, SegmentKey, summarize
 
 
 def write_merged(target: HeldRun, sources: Sequence[HeldRun], segments: Sequence[MergedSegment]) -> None:
@@ -22,9 +22,7 @@ def write_merged(target: HeldRun, sources: Sequence[HeldRun], segments: Sequence
     write_file(mark)
     target.sync_names()
     for dead, blocks, marks in segments:
-        files = SegmentFiles(
-            target.path, SegmentKey(target.name.id, dead, Summary.unpack(blocks[0].header).first)
-        )
+        files = SegmentFiles(target.path, SegmentKey(target.name.id, dead, summarize(blocks).first))
         files.create(blocks)
         files.seal()
         if marks:

@@ -39,9 +39,8 @@ class HeldRun:
 
     def describe(self, files: SegmentFiles, marks: Marks | None = None) -> Segment:
         name, merged = self.name, self.name.format == names.MERGED_FORMAT
-        return Segment(
-            files.key, files.label.summary, files.stored_bytes, name.rank, name.key_id, marks, merged
-        )
+        summary = files.label.summary
+        return Segment(files.key, summary, files.stored_bytes, name.rank, name.key_id, marks, merged)
 
     def adopt(self, set_aside: Callable[[SegmentFiles, str], None]) -> list[Segment]:
         """Finish what the last owner left half done, and describe its segments."""

@@ -42,9 +42,8 @@ class SegmentFiles:
         self.unsynced = True
         try:
             remove_file(self.data_path)
-            self._wrote(
-                datafile.write_blocks(self.data_path, blocks, size=0, durable=False), summarize(blocks)
-            )
+            status = datafile.write_blocks(self.data_path, blocks, size=0, durable=False)
+            self._wrote(status, summarize(blocks))
         except BaseException:
             with suppress(OSError):
                 remove_file(self.data_path)
@@ -98,13 +97,13 @@ class SegmentFiles:
         failed_before, self._sync_failed = self._sync_failed, True
         with suppress(FileNotFoundError):  # the next poll reports it
             if failed_before:  # the kernel gave up on those pages, so a second fsync would prove nothing
-                self._replace(self.data_path, Path(self.data_path).read_bytes())
+                self._replace_file(self.data_path, Path(self.data_path).read_bytes())
             else:
                 sync_path(self.data_path)
         self.unsynced = self._sync_failed = False
         return failed_before
 
-    def _replace(self, path: str, data: bytes) -> None:
+    def _replace_file(self, path: str, data: bytes) -> None:
         draft = self._stem + names.DRAFT
         try:
             write_file(draft, data, durable=True)
@@ -122,11 +121,8 @@ class SegmentFiles:
                 any_blocks = True
                 with suppress(struct.error):
                     found = Summary.unpack(header)
-                    if (
-                        is_intact(data, context + header)
-                        and summary.end <= found.first
-                        and found.end <= limit
-                    ):
+                    follows = summary.end <= found.first and found.end <= limit
+                    if follows and is_intact(data, context + header):
                         summary = summary + found if summary.totals else found
         if any_blocks and not summary.totals:
             raise SegmentGone(Fate.DAMAGED, f"{self.data_path} holds no intact block")
@@ -164,7 +160,7 @@ class SegmentFiles:
         if appending:
             write_file(path, record, durable=True, append=True)
         else:
-            self._replace(path, record)
+            self._replace_file(path, record)
             self._label_path, self.label_bytes = path, allocated_bytes(path)
         self._marks_length = len(record) + (length if appending else 0)
         return not appending

@@ -67,6 +67,7 @@ class LmdbSession:
         self._growing: dict[bool, SegmentFiles] = {}
         self._failed: SegmentFiles | None = None
         self._journal = Journal()
+        self.write_journal, self.remove_journal = self._journal.write, self._journal.remove
         self._reservation = Reservation(path, "")
         self._limit = math.inf
         self._others_use = 0
@@ -148,12 +149,6 @@ class LmdbSession:
         if self._directory_usage:
             self._directory_usage.count_append(size)
 
-    def write_journal(self, key: SegmentKey, blocks: Sequence[Block]) -> None:
-        self._journal.write(key, blocks)
-
-    def remove_journal(self, key: SegmentKey) -> None:
-        self._journal.remove(key)
-
     def sync(self) -> None:
         with self._fork_guard.lock:
             for run in self._held:
@@ -199,7 +194,7 @@ class LmdbSession:
         return [target.describe(files, marks[key.dead]) for key, files in target.segments.items()]
 
     def delete(self, key: SegmentKey, *, damaged: bool) -> None:
-        if run := self._held.home_of(key):
+        if run := self._held.homes.get(key):
             files = run.segments[key]
             files.delete(self._set_aside_path(run, files) if damaged else None)
             run.names_unsynced = True
@@ -256,7 +251,7 @@ class LmdbSession:
     def release(self, keys: Iterable[SegmentKey]) -> None:
         """A run is held as a whole, so others can claim its segments once the last has been released."""
         for key in keys:
-            if run := self._held.home_of(key):
+            if run := self._held.homes.get(key):
                 files = run.segments[key]
                 with suppress(OSError):  # the next holder syncs and seals one that is left open
                     files.sync()
@@ -293,9 +288,8 @@ class LmdbSession:
         candidates = []
         for view in views:
             present = view.listing.files[names.DATA]
-            label = next(
-                (it for key, it in view.listing.labels.items() if key.dead == dead and key in present), None
-            )
+            labels = (it for key, it in view.listing.labels.items() if key.dead == dead and key in present)
+            label = next(labels, None)
             if label and label.summary.newest_ms < before_ms and names.UNFINISHED not in view.listing.others:
                 candidates.append((label.summary.newest_ms, f"{view.path}/{names.stem(label.key)}"))
         if not candidates:
@@ -326,9 +320,8 @@ class LmdbSession:
         # Marks are replaced by way of a copy.
         used += max((files.label_bytes for files in segments if files.label_bytes > _SMALL_MARKS), default=0)
         if self._directory_usage:
-            used += self._directory_usage.used_beside(
-                self._lane.path.name, used + self._reservation.size, self._limit
-            )
+            own = used + self._reservation.size
+            used += self._directory_usage.used_beside(self._lane.path.name, own, self._limit)
         return Usage(used, free_bytes(self._lane.path) + self._reservation.allocated)
 
     def poll(self, *, consuming: bool) -> News:
@@ -369,7 +362,7 @@ class LmdbSession:
 
     def close(self) -> None:
         for files in self._growing.values():
-            if self._held.home_of(files.key) and not files.unsynced:
+            if self._held.homes.get(files.key) and not files.unsynced:
                 with suppress(OSError):  # sealing only saves the next open a read
                     files.seal()
         self._reservation.close()
