@@ -1,4 +1,4 @@
-"""Backlogs at full size, where blocks are encoded and decoded on two cores."""
+"""Backlogs at full size, where blocks are encoded on two cores."""
 
 import threading
 
@@ -22,7 +22,7 @@ def test_a_burst_comes_back_whole_and_in_order(open_buffer):
     assert drain(open_buffer()) == payloads
 
 
-def test_one_damaged_block_costs_none_of_those_decoded_with_it(open_buffer, tmp_path):
+def test_one_damaged_block_costs_none_of_its_neighbours(open_buffer, tmp_path):
     payloads = compressible(1000)
     with open_buffer() as buffer:
         buffer.push_many(payloads)

@@ -1,10 +1,11 @@
 """Programs that end without closing their buffer."""
 
+import subprocess
 import threading
 
 import pytest
 
-from tests.durability.harness import PATIENCE, fill, recover, run_quietly
+from tests.durability.harness import PATIENCE, fill, recover, run_quietly, write_program
 from tests.support import eventually
 
 ENDINGS = {
@@ -143,3 +144,13 @@ def test_a_callback_that_exits_does_not_stop_the_worker(open_buffer, clock):
     fill(buffer, [1])
     buffer.flush()
     assert buffer.stats().disk_entries == 1
+
+
+def test_entries_that_end_with_the_program_for_want_of_a_disk_tier_are_reported(tmp_path):
+    source = """
+        IMPORTS
+        buffer = RetryBuffer.in_memory()
+        fill(buffer, range(3))
+    """
+    done = subprocess.run(write_program(tmp_path, source), capture_output=True, text=True, timeout=PATIENCE)
+    assert "the program is ending with 3 entries that are only in memory" in done.stderr

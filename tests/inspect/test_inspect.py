@@ -71,14 +71,14 @@ def test_unreadable_files_are_listed_and_a_torn_report_does_no_harm(tmp_path):
     assert (lane.entries, len(lane.unreadable_files)) == (1, 2)
 
 
-def test_one_run_can_be_left_out(open_buffer):
+def test_a_lane_is_the_sum_of_its_runs(open_buffer):
     first, second = open_buffer(), open_buffer()
     for buffer, count in ((first, 2), (second, 5)):
         buffer.push_many([b"x"] * count)
         buffer.sync()
     store = LmdbStore(first.settings.directory)
     assert summarize_lane(store, "default").entries == 7
-    assert summarize_lane(store, "default", without_run=first._engine.state.run.id).entries == 5
+    assert [run.entries for run in summarize_lane(store, "default").runs] == [2, 5]
 
 
 def test_a_missing_directory_or_lane_is_an_error_and_is_not_created(tmp_path):
