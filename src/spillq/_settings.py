@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
+from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, TypedDict, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar, get_args, get_type_hints
 
 from msgspec import Struct
 
@@ -123,6 +124,10 @@ def parse_store_url(value: object) -> str:
     if not isinstance(value, str) or not value.startswith(("redis://", "rediss://", "unix://")):
         raise ValueError("expected a URL that starts with redis://, rediss:// or unix://")
     return value
+
+
+def store_at(url: str) -> Any:
+    return import_module("spillq.redis").RedisStore(url)  # by name, since it is an optional layer above
 
 
 def parse_path(value: object) -> Path:

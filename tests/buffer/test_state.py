@@ -194,12 +194,12 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_the_outlook_changes_with_all_that_can_be_waited_for_and_not_with_time(change):
+def test_the_wake_conditions_change_with_all_that_can_be_waited_for_and_not_with_time(change):
     state = state_with(2)
     state.retry_later(*take(state, 1), RetryState(1, "busy", state.now + 5))
     lease, _ = take(state, 1)
-    before = state.outlook()
+    before = state.wake_conditions()
     state.tick(state.now + 1)
-    assert state.outlook() == before
+    assert state.wake_conditions() == before
     CHANGES[change](state, lease)
-    assert state.outlook() != before
+    assert state.wake_conditions() != before

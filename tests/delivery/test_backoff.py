@@ -54,7 +54,7 @@ def test_nothing_shortens_a_retry_after():
 
 def test_refused_credentials_are_probed_slowly_until_a_resume():
     backoff = backoff_with(auth_probe_interval=60)
-    backoff.denied(10.0)
+    backoff.auth_failed(10.0)
     backoff.wake()
     assert (backoff.paused, backoff.opens_at) == ("unauthorized", 70)
     backoff.resume()
@@ -84,6 +84,6 @@ def test_refusals_are_paced_only_beyond_what_finding_one_bad_entry_takes():
     backoff = backoff_with(batch_entries=8, backoff_base=1)
     waits = []
     for _ in range(8):
-        backoff.refused(backoff.round, 0.0)
+        backoff.rejected(backoff.round, 0.0)
         waits.append(max(backoff.opens_at, 0))
     assert waits == [0, 0, 0, 0, 0, 2, 2, 2]

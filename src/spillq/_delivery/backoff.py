@@ -59,7 +59,7 @@ class Backoff:
         self._refusals = 0
         self._answered(round)
 
-    def refused(self, round: int, now: float) -> None:
+    def rejected(self, round: int, now: float) -> None:
         self._answered(round)
         self._refusals += 1
         if self._is_pacing():
@@ -83,7 +83,7 @@ class Backoff:
             self.unauthorized = False
             self._retry_at = now + self.delay(self.failures)
 
-    def denied(self, now: float) -> None:
+    def auth_failed(self, now: float) -> None:
         self.failed(self.round, now)
         self.unauthorized = True
         self._retry_at = now + self._settings.auth_probe_interval

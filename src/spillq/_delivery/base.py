@@ -166,7 +166,7 @@ class ForwarderBase(ABC, Generic[T]):
             step = await consumer.drive(dispatcher.take(), waker)
             if isinstance(step, Wait):
                 await self._tell()
-                await waker.wait(min(consumer.clock.timeout(step.until, waker), step.look))
+                await waker.wait(min(consumer.clock.timeout(step.until, waker), step.poll_after))
         if isinstance(step, Flight):
             self._busy[step] = None
             try:
@@ -235,7 +235,7 @@ class ForwarderBase(ABC, Generic[T]):
         def hurry(change: int) -> None:
             dispatcher.hurry += change
             if change > 0 and not dispatcher.stopped and time.monotonic() < deadline:
-                consumer.look_again()
+                consumer.expect_new_segments()
 
         def look() -> bool:
             nonlocal drained

@@ -25,13 +25,13 @@ _ALL_RELEASED = Verdict(Unavailable(), "send released its whole batch")
 
 
 class Wait(NamedTuple):
-    """Wait until a time on the buffer's clock, and look again after at most `look` real seconds.
+    """Wait until a time on the buffer's clock, and look again after at most `poll_after` real seconds.
 
     It is spent outside the buffer, because whatever waits inside it is woken by every push.
     """
 
     until: float
-    look: float = _LONGEST_LOOK
+    poll_after: float = _LONGEST_LOOK
 
 
 class Flight:
@@ -182,7 +182,7 @@ class Dispatcher:
                 self.tracker.delivered_batches += 1
                 self.tracker.note_success()
             else:
-                self.policy.declined(flight.attempt, self._consumer.now)
+                self.policy.settled_by_sender(flight.attempt, self._consumer.now)
             yield from self.ack(flight, None)
         except StoreError:  # the settling has taken effect, and the buffer has said why it is not durable
             pass
@@ -244,12 +244,12 @@ class Dispatcher:
         self.flights.clear()
         self.notifications.clear()
 
-    def left(self, run: Run, start: int, end: int, outcome: Departure) -> None:
+    def on_departure(self, run: Run, start: int, end: int, outcome: Departure) -> None:
         if waiting := self.futures.take(run.id, start, end):
             self.futures.left(waiting, outcome)
             self._wake()
 
-    def buried(self, part: Chunk, letters: Sequence[Chunk], reason: str) -> None:
+    def on_dead_letters(self, part: Chunk, letters: Sequence[Chunk], reason: str) -> None:
         self.tracker.dead_lettered += len(part)
         detail = f"{self.tracker.dead_lettered} so far; the latest because of {reason}"
         self.tracker.log(logging.WARNING, "entries became dead letters", scrub(detail))

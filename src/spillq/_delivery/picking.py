@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from spillq._buffer import Consumer, LeaseState, Request, Steps
-from spillq._delivery.policy import MOST_REACH, Attempt, Policy
+from spillq._delivery.policy import WITNESS_RANGE, Attempt, Policy
 from spillq._format.chunk import Chunk, Meta
 
 _SCOUTED_BYTES = 8 << 20
@@ -70,7 +70,7 @@ class Picker:
                 if not failed.needs_witness:
                     return self._picked(lease, chunks)
                 try:
-                    pick = yield from self._look_behind(lease, chunks[0], memory_first)
+                    pick = yield from self._find_witness(lease, chunks[0], memory_first)
                 except BaseException:
                     self._consumer.release(lease)
                     raise
@@ -79,10 +79,10 @@ class Picker:
                 failed.patience = 1
         return None
 
-    def _look_behind(self, lease: LeaseState, suspect: Chunk, memory_first: bool) -> Steps[Pick | None]:
+    def _find_witness(self, lease: LeaseState, suspect: Chunk, memory_first: bool) -> Steps[Pick | None]:
         """Find a witness; or with none, park the suspect if others wait, and else try it again."""
         scout, attrs = LeaseState("forwarder"), _attrs(suspect.metas[0])
-        behind = yield from self._consumer.take(scout, Request(MOST_REACH, _SCOUTED_BYTES, memory_first))
+        behind = yield from self._consumer.take(scout, Request(WITNESS_RANGE, _SCOUTED_BYTES, memory_first))
         metas = (meta for chunk in behind for meta in chunk.metas)
         alike = [name for name, meta in zip(ids_in(behind), metas, strict=True) if _attrs(meta) == attrs]
         self._consumer.release(scout)

@@ -16,7 +16,7 @@ from spillq._delivery.backoff import Backoff
 from spillq._delivery.outcomes import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
 from spillq._forwarder_settings import ForwarderSettings
 
-MOST_REACH = 1024  # how far behind a suspect a witness is looked for
+WITNESS_RANGE = 1024  # how far behind a suspect a witness is looked for
 
 _REPEATED = 3  # unexplained failures after which the batch itself is suspected
 _MOST_PATIENCE = 8
@@ -66,7 +66,7 @@ class Policy:
             self._entries_allowed = min(settings.batch_entries, max(int(settings.rate_limit), 1))
         self.most_entries, self.most_bytes = self._entries_allowed, settings.batch_bytes
         self._until_regrowth = 0
-        self._reach = 1
+        self._witness_range = 1
         self._disk_credit = 0.0
 
     def memory_goes_first(self, *, disk_waiting: bool) -> bool:
@@ -82,39 +82,39 @@ class Policy:
 
     def choose_witness(self, candidates: Sequence[str]) -> str:
         """The next entry; or, since that may be bad too, one from further back the more have failed."""
-        return candidates[int(self._random() * min(self._reach, len(candidates)))]
+        return candidates[int(self._random() * min(self._witness_range, len(candidates)))]
 
     def delivered(self, attempt: Attempt) -> None:
         self.backoff.succeeded(attempt.round)
         self.trial = attempt.witness_for or self.trial
         if self.failed_batches.pop(attempt.first, None) and not attempt.witness_for:
-            self._reach = 1
+            self._witness_range = 1
         if self._until_regrowth:
             self._until_regrowth -= 1
             if not self._until_regrowth:
                 self._limit(self.most_entries * 2, self.most_bytes * 2)
 
-    def declined(self, attempt: Attempt, now: float) -> None:
+    def settled_by_sender(self, attempt: Attempt, now: float) -> None:
         """The send returned, having itself failed or buried every entry."""
         self.failed_batches.pop(attempt.first, None)
-        self.backoff.refused(attempt.round, now)
+        self.backoff.rejected(attempt.round, now)
 
     def failed(
         self, attempt: Attempt, error: DeliveryError, left: Sequence[str], size: int, now: float
     ) -> Action:
         """Judge a failure. `left` is the entries that the send did not settle, and `size` their bytes."""
         if isinstance(error, Rejected | BatchTooLarge):
-            self.backoff.refused(attempt.round, now)
+            self.backoff.rejected(attempt.round, now)
             return self._refused(attempt, error, left, size)
         explained = isinstance(error, Unavailable | Unauthorized)
         if isinstance(error, Unauthorized):
-            self.backoff.denied(now)
+            self.backoff.auth_failed(now)
         else:
             self.backoff.failed(attempt.round, now, getattr(error, "retry_after", None))
         if attempt.witness_for:
-            self._reach = min(self._reach * (1 if explained else 2), MOST_REACH)
+            self._witness_range = min(self._witness_range * (1 if explained else 2), WITNESS_RANGE)
             if failed := self.failed_batches.get(attempt.witness_for):
-                failed.patience = min(self._reach, _MOST_PATIENCE)
+                failed.patience = min(self._witness_range, _MOST_PATIENCE)
         elif left:
             failed = self._refile(attempt, left)
             if explained:

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from spillq._buffer import store_at
 from spillq._errors import ConfigError, SpillqError, StoreError
 from spillq._platform.files import list_directory
-from spillq._settings import PathLike, checked, is_url, parse_path, parse_store_url, redact
+from spillq._settings import PathLike, checked, is_url, parse_path, parse_store_url, redact, store_at
 from spillq._storage.lmdb import names
 from spillq._storage.lmdb.store import LmdbStore
 

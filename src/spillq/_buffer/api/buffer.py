@@ -132,8 +132,8 @@ class RetryBuffer(BufferBase[T]):
         engine, is_push = self._engine, operation is pushing.push
         if engine.is_interrupting():
             if is_push:
-                pushing.check_unattended(engine.state, data, meta, self._fast_path.pending(engine.state))
-            engine.state.admit_later(pushing.offer_unattended(engine.state, data, meta))
+                pushing.check_late_push(engine.state, data, meta, self._fast_path.pending(engine.state))
+            engine.state.admit_later(pushing.offer_late(engine.state, data, meta))
             engine.postpone(lambda state: None)  # shuts the fast path, and brings on a turn
             return PushResult("", 0)
         result: PushResult = engine.run(operation(engine.state, data, meta, wait), is_push)

@@ -105,8 +105,8 @@ class Consumer(Generic[T]):
         is_urgent = live.disk.entries or fills_batch or nears_spill or nears_drop
         return front.oldest if isinstance(front, Chunk) and not is_urgent else -math.inf
 
-    def look_again(self) -> None:
-        self._state.ownership.look_again()
+    def expect_new_segments(self) -> None:
+        self._state.ownership.expect_new_segments()
 
     # Lease, with no expiry
 

@@ -1,7 +1,6 @@
 """From a constructor's arguments to a running engine."""
 
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from typing import cast
 
 from msgspec.structs import replace
@@ -13,7 +12,7 @@ from spillq._errors import ConfigError, SpillqError, StoreError
 from spillq._format.report import Report, decode_report
 from spillq._platform.threads import Overdue, within
 from spillq._records import Drop
-from spillq._settings import BufferSettings, redact
+from spillq._settings import BufferSettings, redact, store_at
 from spillq._storage.cipher import Cipher, keys_needed, load_cipher
 from spillq._storage.lmdb.store import LmdbStore
 from spillq._storage.protocol import Store
@@ -37,7 +36,7 @@ def open_engine(
         raise ConfigError(f"on_drop cannot be {on_drop!r}: it must be callable")
     store = None if in_memory else _choose_store(settings, given_store)
     try:
-        cipher, last_report = _look_first(store, settings) if store else (None, None)
+        cipher, last_report = _survey_first(store, settings) if store else (None, None)
         return Engine(settings, store, cipher, clock or SystemClock(), on_drop, last_report)
     except (OSError, StoreError) as error:
         if isinstance(error, SpillqError) and type(error) is not StoreError:
@@ -61,16 +60,11 @@ def _settings_and_store(
     return settings, store
 
 
-def store_at(url: str) -> Store:
-    # By name, because the Redis store is an optional layer above this one.
-    return cast(Store, import_module("spillq.redis").RedisStore(url))
-
-
 def _choose_store(settings: BufferSettings, store: Store | str | None) -> Store:
     if store and settings.directory:
         raise ConfigError("directory and store were both given; a buffer has one persisted tier")
     if isinstance(store, str):
-        return store_at(store)
+        return cast(Store, store_at(store))
     if store:
         return store
     if not settings.directory:
@@ -78,7 +72,7 @@ def _choose_store(settings: BufferSettings, store: Store | str | None) -> Store:
     return LmdbStore(settings.directory, share_limit=settings.disk_limit_scope == "directory")
 
 
-def _look_first(store: Store, settings: BufferSettings) -> tuple[Cipher | None, Report | None]:
+def _survey_first(store: Store, settings: BufferSettings) -> tuple[Cipher | None, Report | None]:
     """Before anything is changed: the key, checked against what is stored, and the last run's limits."""
     session = store.connect(settings.name)
 

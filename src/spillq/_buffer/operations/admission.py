@@ -6,7 +6,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from spillq._buffer.state import SegmentState, State, Steps, Task
-from spillq._buffer.state.overflow import Drop
+from spillq._buffer.state.overflow import DropOverflow
 from spillq._errors import BufferFull, EntryTooLarge
 from spillq._format.chunk import ENTRY_OVERHEAD, Chunk
 from spillq._records import DropReason
@@ -14,7 +14,7 @@ from spillq._records import DropReason
 _RECHECK = 0.25  # seconds between a blocked push's looks at a disk that other programs may free
 
 
-class Terms(Enum):
+class Mode(Enum):
     """On which terms entries are let in."""
 
     DROPPING = auto()  # the oldest make room for them
@@ -22,10 +22,10 @@ class Terms(Enum):
     MEMORY_ONLY = auto()  # only if they fit in memory: the caller has them elsewhere, should the disk fail
 
 
-_DROPPING, _RESERVING = Terms.DROPPING, Terms.RESERVING  # an enum's members are slow to look up
+_DROPPING, _RESERVING = Mode.DROPPING, Mode.RESERVING  # an enum's members are slow to look up
 
 
-def terms_of(state: State) -> Terms:
+def mode_of(state: State) -> Mode:
     return _DROPPING if state.may_drop else _RESERVING
 
 
@@ -42,12 +42,12 @@ class Room(Struct, gc=False):
         return int(min(self.memory, self.disk, self.entries * ENTRY_OVERHEAD))
 
 
-def room_of(state: State, terms: Terms) -> Room:
+def room_of(state: State, mode: Mode) -> Room:
     settings = state.settings
     return Room(
         math.inf if settings.max_entries is None else settings.max_entries - state.pending,
         settings.max_memory_bytes - state.overflow.memory_cost(),
-        state.overflow.disk_room() if terms is _RESERVING else math.inf,
+        state.overflow.disk_room() if mode is _RESERVING else math.inf,
     )
 
 
@@ -84,32 +84,32 @@ def refuse(state: State, why: str) -> BufferFull:
 
 
 def make_room(
-    state: State, entries: int, cost: int, deadline: float, terms: Terms, *, check_only: bool = False
+    state: State, entries: int, cost: int, deadline: float, mode: Mode, *, check_only: bool = False
 ) -> Steps[None]:
     """Return, in the same turn, once the entries fit within every limit; or raise BufferFull.
 
     Each round deals with one limit. Others take turns while it waits, so the next looks at all of them again.
     """
-    dropping, overflow = terms is _DROPPING, state.overflow
+    dropping, overflow = mode is _DROPPING, state.overflow
     spill_to = 0  # the end of a spill that waits for its entries to be written
     may_load = True
     while True:
         state.ensure_open()
-        room = room_of(state, terms)
+        room = room_of(state, mode)
         if full := not dropping and limit_in_the_way(state, room, entries, cost):
             pass
         elif entries > room.entries and (unread := _drop_oldest(state, entries - room.entries, may_load)):
             may_load = not (yield from state.jobs.wait_for(Task.LOAD, state.live, unread, None)).error
-        elif isinstance(overflow, Drop):
+        elif isinstance(overflow, DropOverflow):
             return overflow.rebalance(cost)
         elif cost > room.disk:
             error = (yield from state.jobs.wait_for(Task.RESERVE, cost)).error
-            full = error is not None and cost > room_of(state, terms).disk and str(error)
+            full = error is not None and cost > room_of(state, mode).disk and str(error)
         elif check_only or (not spill_to and cost <= room.memory):
             return
         else:
             spill_to, error = yield from overflow.free_memory(cost, spill_to, dropping)
-            if error and not dropping and cost > room_of(state, terms).memory:
+            if error and not dropping and cost > room_of(state, mode).memory:
                 full = f"memory is full and cannot spill: {error}"
         if full:
             yield from _wait_or_refuse(state, deadline, full)

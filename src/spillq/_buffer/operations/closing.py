@@ -16,7 +16,7 @@ def sync(state: State) -> Steps[None]:
 def sync_settled(state: State) -> Steps[None]:
     """When writing through, wait until it is durable that entries have left or moved."""
     if state.write_through:
-        error = (yield from state.jobs.wait_for(Task.SETTLE)).error
+        error = (yield from state.jobs.wait_for(Task.SYNC_SETTLED)).error
         if error and state.settings.sync_interval == 0:
             raise StoreError(f"it has taken effect, but could not be made durable: {error}") from error
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from spillq._buffer.operations.admission import Terms, check_size, make_room
+from spillq._buffer.operations.admission import Mode, check_size, make_room
 from spillq._buffer.operations.closing import sync_settled
 from spillq._buffer.operations.taking import await_merge, locate
 from spillq._buffer.state import State, Steps, Task
@@ -80,7 +80,7 @@ def _requeue_one(state: State, position: Position) -> Steps[Chunk | None]:
         check_size(state, revived.size, revived.cost)
         # With no disk tier it already has its memory, and making room would drop dead letters.
         cost = revived.cost if state.overflow.has_disk else 0
-        yield from make_room(state, 1, cost, state.now, Terms.MEMORY_ONLY)
+        yield from make_room(state, 1, cost, state.now, Mode.MEMORY_ONLY)
         if isinstance(state.dead.find(*position), Chunk):
             state.moves.requeue(part, meta, revived.cost)
             return revived

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate
 
 from spillq._buffer.operations import admission
-from spillq._buffer.operations.admission import Terms, check_size, deadline_of, make_room, terms_of
+from spillq._buffer.operations.admission import Mode, check_size, deadline_of, make_room, mode_of
 from spillq._buffer.state import Outcome, SegmentState, State, Steps, Task
 from spillq._errors import BufferClosed, BufferFull, EntryTooLarge, StoreError
 from spillq._format.chunk import ENTRY_OVERHEAD, Meta, Position, entry_cost, weigh
@@ -33,7 +33,7 @@ def push(
         yield from state.jobs.wait_for(Task.LOAD, state.live, segment, holder[1])  # which may expire it
         holder = state.holder_of(key)
     if not holder:
-        yield from make_room(state, 1, cost, deadline_of(state, wait), terms_of(state))
+        yield from make_room(state, 1, cost, deadline_of(state, wait), mode_of(state))
         holder = key and state.holder_of(key)  # another thread may have pushed it meanwhile
     if holder:
         state.ledger.count_duplicate()
@@ -75,18 +75,18 @@ def offer(state: State, data: bytes, meta: Meta | None, wait: float | None) -> S
         return PushResult("", 0, dropped=state.ledger.take_unreported())
 
 
-def check_unattended(state: State, data: bytes, meta: Meta | None, pending: int) -> None:
+def check_late_push(state: State, data: bytes, meta: Meta | None, pending: int) -> None:
     """Raise now for an interrupting push that its turn might refuse, since nobody would hear it then."""
     state.ensure_open()
     check_size(state, len(data), cost := entry_cost(data, meta))
     # Beside itself: fast pushes that are not yet counted, earlier ones like it, and the interrupted call's.
     entries = 1 + pending - state.pending + len(state.late_pushes) + 1
-    room = admission.room_of(state, terms_of(state))
+    room = admission.room_of(state, mode_of(state))
     if not state.may_drop and (full := admission.limit_in_the_way(state, room, entries, entries * cost)):
         raise admission.refuse(state, full)
 
 
-def offer_unattended(state: State, data: bytes, meta: Meta | None) -> Steps[None]:
+def offer_late(state: State, data: bytes, meta: Meta | None) -> Steps[None]:
     """Finish a push that interrupted the buffer. Its caller has gone, so the next result has its losses."""
     state.ledger.report_again((yield from offer(state, data, meta, 0.0)).dropped)
 
@@ -98,7 +98,7 @@ def push_many(
     state.ensure_open()
     settings = state.settings
     deadline = deadline_of(state, wait)
-    terms = Terms.MEMORY_ONLY if or_in_memory and not state.may_drop else terms_of(state)
+    mode = Mode.MEMORY_ONLY if or_in_memory and not state.may_drop else mode_of(state)
     _, _, cost = weigh(payloads, metas)
     most_entries = settings.max_entries or len(payloads)
     most_cost = min(state.budget.block_cost, settings.max_memory_bytes)
@@ -109,9 +109,9 @@ def push_many(
     start = 0
     try:
         if settings.when_full == "raise" and len(slices) > 1:  # all or nothing
-            yield from make_room(state, len(payloads), cost, deadline, terms, check_only=True)
+            yield from make_room(state, len(payloads), cost, deadline, mode, check_only=True)
         for end, slice_cost in slices:
-            yield from make_room(state, end - start, slice_cost, deadline, terms)
+            yield from make_room(state, end - start, slice_cost, deadline, mode)
             first = state.admit_many(payloads[start:end], metas[start:end], slice_cost)
             seqs.append(range(first, first + end - start))
             if state.write_through:

@@ -48,9 +48,9 @@ def finish_pop(state: State, lease: LeaseState, waiting: bool) -> Steps[int]:
     """As `ack`, but it never raises: the caller would be left without entries that are gone."""
     count = _consume(state, lease, None)
     if count and state.write_through and waiting:
-        yield from state.jobs.wait_for(Task.SETTLE)
+        yield from state.jobs.wait_for(Task.SYNC_SETTLED)
     elif count and state.write_through:
-        state.jobs.ask(Task.SETTLE)
+        state.jobs.ask(Task.SYNC_SETTLED)
     return count
 
 

@@ -99,7 +99,7 @@ class Engine:
         self._torn = False  # a turn was cut short
         self._is_abandoned = False  # the worker is to close the buffer
         self._waiters: dict[Waker, None] = {}
-        self._outlook: object = None  # as the waiters last saw it
+        self._seen_conditions: object = None  # as the waiters last saw it
         self._stepping = RLock()
         self._wake_worker = ThreadWaker(real_lock())
         self._callbacks = Callbacks(self.state, self.fast_path, self._on_drop, self._wake_worker)
@@ -201,7 +201,7 @@ class Engine:
         finally:
             self._end_turn(by_user=True)
         if not self._waiters:
-            self._outlook = self.state.outlook()
+            self._seen_conditions = self.state.wake_conditions()
         self._waiters[waker] = None
         return until
 
@@ -224,15 +224,15 @@ class Engine:
         if by_user:
             sigterm.watch()
         if worker and by_user and not state.closed:
-            if worker.look_at == math.inf:
-                worker.look_soon()
+            if worker.recheck_at == math.inf:
+                worker.recheck_soon()
                 state.jobs.wake_worker()
                 self._wake_standby()
             if state.jobs.wants_worker or (not state.jobs.error and state.should_write_ahead()):
                 if not self._thread:
                     self._start_worker()
                 self._wake_worker()
-        if self._waiters and state.outlook() != self._outlook:
+        if self._waiters and state.wake_conditions() != self._seen_conditions:
             for waker in self._waiters:
                 waker()
             self._waiters.clear()
@@ -251,7 +251,7 @@ class Engine:
         self._thread = Thread.start(f"spillq-{self.settings.name}", self._work)
         worker, state = self._worker, self.state
         if self._thread and worker and (standby := worker.standby):
-            watch = lambda: worker.look_at == math.inf, lambda: worker.stopped or self.state is not state
+            watch = lambda: worker.recheck_at == math.inf, lambda: worker.stopped or self.state is not state
             serve = partial(standby.serve, *watch, self._wake_worker)
             self._standby_thread = Thread.start(f"spillq-standby-{self.settings.name}", serve)
 

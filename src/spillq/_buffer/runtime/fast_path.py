@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
-from spillq._buffer.operations.admission import room_of, terms_of
+from spillq._buffer.operations.admission import mode_of, room_of
 from spillq._buffer.state import Outcome, State
 from spillq._buffer.state.keys import KeyIndex
 from spillq._format.chunk import Chunk, Meta
@@ -98,7 +98,7 @@ class FastPath:
 
     def _open_for_pushes(self, state: State) -> None:
         memory, tail = state.live.memory, state.live.memory.tail
-        room = min(room_of(state, terms_of(state)).cost, state.budget.block_cost - memory.tail_intake)
+        room = min(room_of(state, mode_of(state)).cost, state.budget.block_cost - memory.tail_intake)
         self.keys = None if state.segments.unindexed else state.keys
         self.payloads, self.metas, self.next_seq = tail.payloads, tail.metas, tail.end
         self.opened_at, self.until = state.now, state.now + _TIME_STEP

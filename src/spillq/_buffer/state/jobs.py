@@ -41,7 +41,7 @@ class Task(Enum):
     WRITE = auto()  # (reason): the next batch of unwritten entries
     RECOPY = auto()  # the entries in memory that have no copy
     COMMIT = auto()  # everything, durably
-    SETTLE = auto()  # only what has left or moved, durably
+    SYNC_SETTLED = auto()  # only what has left or moved, durably
     FLUSH = auto()  # (reason): as COMMIT, after looking for lost files
     RESERVE = auto()  # (cost): room on disk, without dropping live entries
     MEASURE = auto()

@@ -152,7 +152,9 @@ class Moves:
 
     def _tell_buried(self, part: Chunk, first: int, cause: Cause) -> None:
         for subscriber in self._state.outbox.subscribers:
-            subscriber.buried(part, self._state.dead.memory.between(first, first + len(part)), cause.reason)
+            subscriber.on_dead_letters(
+                part, self._state.dead.memory.between(first, first + len(part)), cause.reason
+            )
 
     def _index_keys(self, chunk: Chunk) -> None:
         """Index the keys of entries that have come back, unless others have them by now."""

@@ -24,9 +24,9 @@ class Loss(NamedTuple):
 class Subscriber(Protocol):
     """Told, under the lock, how pending entries end."""
 
-    def left(self, run: Run, start: int, end: int, outcome: Departure) -> None: ...
+    def on_departure(self, run: Run, start: int, end: int, outcome: Departure) -> None: ...
 
-    def buried(self, part: Chunk, letters: Sequence[Chunk], reason: str) -> None: ...
+    def on_dead_letters(self, part: Chunk, letters: Sequence[Chunk], reason: str) -> None: ...
 
 
 class Outbox:
@@ -78,9 +78,9 @@ class Outbox:
     def unsubscribe(self, subscriber: Subscriber) -> None:
         self.subscribers.pop(subscriber, None)
 
-    def tell_left(self, run: Run, start: int, end: int, outcome: Departure) -> None:
+    def tell_departure(self, run: Run, start: int, end: int, outcome: Departure) -> None:
         for subscriber in self.subscribers:
-            subscriber.left(run, start, end, outcome)
+            subscriber.on_departure(run, start, end, outcome)
 
     def publish(self, name: str, section: object, *, urgent: bool) -> None:
         """What is not urgent waits for the next report that is written anyway."""

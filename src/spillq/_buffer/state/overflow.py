@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 UNWRITTEN_DEAD = 4 << 20  # memory that dead letters may take while they wait for the disk
 
 
-class Spill:
+class SpillOverflow:
     has_disk = True
 
     def __init__(self, state: "State") -> None:
@@ -58,7 +58,7 @@ class Spill:
 
     def bound_dead_letters(self) -> Steps[None]:
         state, log = self._state, self._state.dead
-        if log.memory.cost > UNWRITTEN_DEAD and (yield from state.jobs.wait_for(Task.SETTLE)).error:
+        if log.memory.cost > UNWRITTEN_DEAD and (yield from state.jobs.wait_for(Task.SYNC_SETTLED)).error:
             state.moves.drop_unwritten(log, log.spill_point(log.memory.cost - UNWRITTEN_DEAD // 2))
 
     def flush(self, *, dropping: bool) -> Steps[StoreError | None]:
@@ -90,7 +90,7 @@ class Spill:
         yield from self._state.jobs.wait_for(Task.CLOSE, insist=True)
 
 
-class Drop:
+class DropOverflow:
     """Nothing waits here. Dead letters share the memory limit, and are dropped first."""
 
     has_disk = False

@@ -52,7 +52,7 @@ class Ownership:
 
     def note_spill(self) -> None: ...
 
-    def look_again(self) -> None:
+    def expect_new_segments(self) -> None:
         """Others may have stored entries since the last poll."""
 
     def should_claim(self, front: Chunk | SegmentState | None, *, memory_first: bool, idle: bool) -> bool:
@@ -116,7 +116,7 @@ class Shared(Ownership):
     def note_spill(self) -> None:
         self._state.jobs.wake_worker()
 
-    def look_again(self) -> None:
+    def expect_new_segments(self) -> None:
         self.claimable = True
 
     def should_claim(self, front: Chunk | SegmentState | None, *, memory_first: bool, idle: bool) -> bool:

@@ -88,7 +88,7 @@ class Segments:
         self.origins.learn(chunks)
         for low, high in log.disk.load(segment, start, end, chunks, state.now):
             if not log.dead:
-                state.outbox.tell_left(segment.run, low, high, DropReason.CORRUPT)
+                state.outbox.tell_departure(segment.run, low, high, DropReason.CORRUPT)
         state._count_out(log, log.disk.take_shortfall(segment), DropReason.CORRUPT, ())
 
     def purge(self, segment: SegmentState, parts: Sequence[Chunk]) -> None:
@@ -153,7 +153,7 @@ class Segments:
         details = segment.unloaded_parts(known)
         state._count_out(log, sum((chunk.totals for chunk in cached), unloaded), outcome, [*cached, *details])
         for start, end in [] if log.dead else ranges + [(chunk.start, chunk.end) for chunk in cached]:
-            state.outbox.tell_left(segment.run, start, end, outcome)
+            state.outbox.tell_departure(segment.run, start, end, outcome)
         state.keys.forget_oldest_while(lambda position: not state.is_pending(position))
 
     def count_trimmed(self, log: Log, lost: Totals, reason: DropReason) -> None:

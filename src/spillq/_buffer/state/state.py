@@ -9,7 +9,7 @@ two cannot put them out of the writer's reach.
 
 Any code may read the state. Only the methods in this folder change it, and only under the lock. Three things
 need no lock, each being one atomic write: `epoch`, `late_pushes` and `jobs.busy_since`. No transition wakes
-anybody: the engine does that when `outlook()` has changed.
+anybody: the engine does that when `wake_conditions()` has changed.
 """
 
 import math
@@ -26,7 +26,7 @@ from spillq._buffer.state.ledger import Departure, Ledger, Outcome
 from spillq._buffer.state.log import Log
 from spillq._buffer.state.moves import Moves
 from spillq._buffer.state.outbox import Outbox
-from spillq._buffer.state.overflow import Drop, Spill
+from spillq._buffer.state.overflow import DropOverflow, SpillOverflow
 from spillq._buffer.state.ownership import Local, Shared
 from spillq._buffer.state.segments import Segments
 from spillq._clock import Clock
@@ -67,7 +67,7 @@ class State:
         self.segments = Segments(self)
         self.moves = Moves(self)
         self.jobs = (Jobs if session else NoJobs)(settings.store_timeout)
-        self.overflow = Spill(self) if session else Drop(self)
+        self.overflow = SpillOverflow(self) if session else DropOverflow(self)
         self.ownership = Shared(self) if session and session.shared else Local(self)
         self.may_drop = settings.when_full == "drop_oldest"
         self.write_through = self.overflow.has_disk and settings.sync_interval == 0
@@ -91,7 +91,7 @@ class State:
         """It changes whenever a push that found no room may find some."""
         return self.pending, self.overflow.memory_cost(), self.dead.entries, self.budget.used, self.closing
 
-    def outlook(self) -> tuple[object, ...]:
+    def wake_conditions(self) -> tuple[object, ...]:
         """It changes with anything that an operation can wait for: room, entries, a time or a job."""
         live = self.live
         offer = live.next_seq, live.memory.delayed.entries, live.disk.cache.entries, self.leases.entries
@@ -275,7 +275,7 @@ class State:
             self.keys.free(chunk)
         self._count_out(log, chunk.totals, outcome, [chunk])
         if self.outbox.subscribers and not log.dead and outcome is not Outcome.DEAD:
-            self.outbox.tell_left(chunk.run, chunk.start, chunk.end, outcome)
+            self.outbox.tell_departure(chunk.run, chunk.start, chunk.end, outcome)
         if log.disk.drained:
             self.jobs.wake_worker()
 

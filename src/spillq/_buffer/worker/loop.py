@@ -42,7 +42,7 @@ class Worker:
             Task.WRITE: self._commits.write_batch,
             Task.RECOPY: self._commits.replace_lost_copies,
             Task.COMMIT: self._commits.commit,
-            Task.SETTLE: self._commits.sync_written,
+            Task.SYNC_SETTLED: self._commits.sync_written,
             Task.FLUSH: self._commits.flush,
             Task.RESERVE: self._reserve,
             Task.MEASURE: self._space.measure,
@@ -55,15 +55,15 @@ class Worker:
             Task.CLOSE: self.close,
         }
         self.opened = self.stopped = self._has_seen_exit = False
-        self.look_at = math.inf  # when to look again at what users have done since the last look
+        self.recheck_at = math.inf  # when to look again at what users have done since the last look
         self._poll_at = -math.inf
         self._failed: Callable[..., Any] | None = None  # what `jobs.error` came from
         if not state.may_drop and isinstance(session, Reserving):
             state.budget.reserve(0)
 
-    def look_soon(self) -> None:
+    def recheck_soon(self) -> None:
         """Users have been at work since the last look."""
-        self.look_at = min(self.look_at, self._state.now + self._state.write_delay)
+        self.recheck_at = min(self.recheck_at, self._state.now + self._state.write_delay)
 
     def open(self) -> None:
         self._io.call(lambda session: session.open(self._state.run.id, self._io.key_id))
@@ -98,9 +98,9 @@ class Worker:
         state = self._state
         with self._turn():
             now = state.now
-            looking = now >= self.look_at
+            looking = now >= self.recheck_at
             if looking:
-                self.look_at = math.inf
+                self.recheck_at = math.inf
             may_write = now >= self._commits.retry_at
             commit = may_write and now >= self._commit_at()
             ahead = may_write and state.should_write_ahead()
@@ -122,7 +122,9 @@ class Worker:
             self._attempt(self._commits.tidy, marks)
         with self._turn():
             write_at = state.now if state.should_write_ahead() else self._commit_at()
-            return min(max(write_at, self._commits.retry_at), self._poll_at, self.look_at, state.next_due())
+            return min(
+                max(write_at, self._commits.retry_at), self._poll_at, self.recheck_at, state.next_due()
+            )
 
     def _commit_at(self) -> float:
         """When the oldest entry that is not durable has to be made so."""
@@ -202,7 +204,7 @@ class Worker:
                     pass
         self._commits.replace_lost_copies()
         if state.live.disk.dirty or state.dead.disk.dirty or state.moves.begun:
-            self.look_soon()
+            self.recheck_soon()
         self._commits.delete_drained()  # which leaves no update pending
         self._merger.merge_some()
         self._space.tend_reservation()

@@ -14,14 +14,14 @@ from spillq._records import Totals
 from spillq._storage.protocol import Marks, SegmentGone, SegmentKey
 
 
-class Then(Enum):
+class Afterwards(Enum):
     KEEP = auto()
     RELEASE = auto()
     DELETE = auto()
 
 
 class Update(NamedTuple):
-    then: Then
+    then: Afterwards
     segment: SegmentState | None = None  # None for one that was never adopted
     settled: Totals | None = None
     marks: list[tuple[int, int, Mark]] = []  # noqa: RUF012 - never changed
@@ -41,10 +41,10 @@ class StoreUpdates:
         return any(update.segment and update.segment.gone for update in self.pending.values())
 
     def delete(self, segment: SegmentState) -> None:
-        self.pending[segment.key] = Update(Then.DELETE, segment)
+        self.pending[segment.key] = Update(Afterwards.DELETE, segment)
 
     def release(self, key: SegmentKey) -> None:
-        self.pending[key] = Update(Then.RELEASE)
+        self.pending[key] = Update(Afterwards.RELEASE)
 
     def collect_drained(self, log: Log) -> None:
         """Let go of the segments with nothing left in them."""
@@ -54,7 +54,7 @@ class StoreUpdates:
 
     def collect_marks(self, log: Log) -> None:
         for segment in log.disk.take_dirty():
-            self.pending[segment.key] = _with_marks(Then.KEEP, segment)
+            self.pending[segment.key] = _with_marks(Afterwards.KEEP, segment)
 
     def collect_for_consumer(self, *, with_own: bool) -> None:
         """Hand over what a process that only produces has. A run goes whole or not at all."""
@@ -71,7 +71,7 @@ class StoreUpdates:
 
     def hand_over(self, log: Log, segment: SegmentState) -> None:
         unsaved = segment in log.disk.dirty or segment.key in self.pending
-        self.pending[segment.key] = (_with_marks if unsaved else Update)(Then.RELEASE, segment)
+        self.pending[segment.key] = (_with_marks if unsaved else Update)(Afterwards.RELEASE, segment)
         self._state.segments.retire(log, segment, Outcome.HANDED_OVER)
         if not log.dead:
             self._state.ownership.note_claimable()
@@ -79,7 +79,9 @@ class StoreUpdates:
     def apply(self) -> None:
         """Tell the store. What fails is kept for next time, and does not hold up the deletions."""
         failure = None
-        for key, update in sorted(self.pending.items(), key=lambda item: item[1].then is not Then.DELETE):
+        for key, update in sorted(
+            self.pending.items(), key=lambda item: item[1].then is not Afterwards.DELETE
+        ):
             try:
                 self._apply_one(key, update)
                 del self.pending[key]
@@ -92,7 +94,7 @@ class StoreUpdates:
 
     def _apply_one(self, key: SegmentKey, update: Update) -> None:
         segment, budget, io = update.segment, self._state.budget, self._io
-        if segment and update.then is Then.DELETE:
+        if segment and update.then is Afterwards.DELETE:
             with suppress(SegmentGone):
                 io.call(lambda session: session.delete(key, damaged=segment.damaged))
         if segment and update.settled is not None:
@@ -108,9 +110,9 @@ class StoreUpdates:
                 io.call(lambda session: session.mark(key, marks))
             with self._turn():
                 budget.charge(len(data))
-        if update.then is Then.RELEASE:
+        if update.then is Afterwards.RELEASE:
             io.call(lambda session: session.release([key]))
 
 
-def _with_marks(then: Then, segment: SegmentState) -> Update:
+def _with_marks(then: Afterwards, segment: SegmentState) -> Update:
     return Update(then, segment, segment.total - segment.live, list(segment.marks))
