@@ -166,7 +166,9 @@ class BufferSettings(Struct, frozen=True, kw_only=True):
     flush_ratio: Annotated[float, Rule(_share, "The share of the memory limit that one spill moves.")] = 0.5
     max_disk_fraction: Annotated[
         float | None,
-        Rule(optional(above_zero(_share)), "Limits growth to this share of own bytes plus free space."),
+        Rule(
+            optional(above_zero(_share)), "The lane stops growing at this share of its size plus free space."
+        ),
     ] = 0.5
     disk_limit_scope: Annotated[
         LimitScope,

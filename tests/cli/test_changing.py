@@ -1,6 +1,7 @@
 """The commands that change a store."""
 
 import os
+import re
 import time
 
 import pytest
@@ -92,6 +93,27 @@ def test_purge_keeps_entries_from_a_clock_that_was_never_set(open_buffer, data):
     with open_buffer(clock=FakeClock(5000.0)) as buffer:
         buffer.push(b"just after boot")
     assert "Purged 0 entries" in spillq("purge", data, "--older-than", "1d").stdout
+
+
+def test_a_purge_that_matches_nothing_changes_nothing(open_buffer, data):
+    for number in range(8):  # enough for the next buffer to merge them
+        with open_buffer() as buffer:
+            buffer.push(b"%d" % number)
+    next(data.rglob("*.mdb")).unlink()
+    before = snapshot(data)
+    assert "Purged 0 entries" in spillq("purge", data, "--older-than", "100d").stdout
+    assert snapshot(data) == before
+
+
+@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: path.write_bytes(b"junk")])
+def test_a_purge_that_meets_damage_says_so_and_fails(open_buffer, data, harm):
+    clock = FakeClock(time.time() - 3 * 86_400)
+    with open_buffer(clock=clock) as buffer:
+        buffer.push(b"old")
+        clock.advance(2.5 * 86_400)
+        buffer.push(b"young")
+    harm(next(data.rglob("*.mdb")))
+    assert re.search("corrupt|damaged", spillq("purge", data, "--older-than", "1d", code=1).stderr)
 
 
 def test_dead_letters_are_listed_requeued_and_purged(open_buffer, data, key):
