@@ -3,8 +3,8 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from functools import partial
 from types import coroutine
 from typing import Any, Generic, TypeVar, TypeVarTuple
@@ -98,15 +98,14 @@ class Engine:
         self.postponed: deque[Callable[[State], object]] = deque()
         self._torn = False  # a turn was cut short
         self._is_abandoned = False  # the worker is to close the buffer
-        self._waiters: dict[Waker, None] = {}
-        self._seen_conditions: object = None  # as the waiters last saw it
+        self._waiters: dict[object, dict[Waker, None]] = {}  # by the conditions that they last saw
         self._stepping = RLock()
         self._wake_worker = ThreadWaker(real_lock())
         self._callbacks = Callbacks(self.state, self.fast_path, self._on_drop, self._wake_worker)
         self._closers = 0
         self._thread: Thread | None = None
         self._standby_thread: Thread | None = None
-        self._worker = session and Worker(self.state, self._worker_turn, session, self._cipher)
+        self._worker = session and Worker(self.state, self, session, self._cipher)
 
     def after_fork(self) -> None:
         """In the child: start empty. The thread and the run are begun by the first use."""
@@ -186,13 +185,13 @@ class Engine:
         return _WORKER_CHECK
 
     def _take_turn(self, steps: Steps[T], waker: Waker, open_fast_path: bool) -> Done[T] | float | None:
-        if self._waiters:
-            self._waiters.pop(waker, None)
+        for wakers in self._waiters.values():
+            wakers.pop(waker, None)
         self._begin_turn()
         try:
             until = next(steps)
         except StopIteration as stop:
-            if open_fast_path and not self._waiters and not self.postponed:
+            if open_fast_path and not (self.postponed or any(self._waiters.values())):
                 self.fast_path.open(self.state)
             return Done(stop.value)
         except BaseException as error:
@@ -200,9 +199,7 @@ class Engine:
             raise
         finally:
             self._end_turn(by_user=True)
-        if not self._waiters:
-            self._seen_conditions = self.state.wake_conditions()
-        self._waiters[waker] = None
+        self._waiters.setdefault(self.state.wake_conditions(for_job=until is None), {})[waker] = None
         return until
 
     def _begin_turn(self) -> None:
@@ -232,19 +229,26 @@ class Engine:
                 if not self._thread:
                     self._start_worker()
                 self._wake_worker()
-        if self._waiters and state.wake_conditions() != self._seen_conditions:
-            for waker in self._waiters:
-                waker()
-            self._waiters.clear()
+        for seen in list(self._waiters) if self._waiters else ():
+            if not self._waiters[seen] or seen != state.wake_conditions(for_job=isinstance(seen, int)):
+                for waker in self._waiters[seen]:
+                    waker()
+                del self._waiters[seen]
 
-    @contextmanager
-    def _worker_turn(self) -> Iterator[None]:
-        with self.fast_path.lock:
+    def __enter__(self) -> None:
+        """Begin one of the worker's turns."""
+        self.fast_path.lock.acquire()
+        try:
             self._begin_turn()
-            try:
-                yield
-            finally:
-                self._end_turn(by_user=False)
+        except BaseException:
+            self.fast_path.lock.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._end_turn(by_user=False)
+        finally:
+            self.fast_path.lock.release()
 
     def _start_worker(self) -> None:
         lifecycle.watch_for_exit()

@@ -91,8 +91,10 @@ class State:
         """It changes whenever a push that found no room may find some."""
         return self.pending, self.overflow.memory_cost(), self.dead.entries, self.budget.used, self.closing
 
-    def wake_conditions(self) -> tuple[object, ...]:
+    def wake_conditions(self, *, for_job: bool = False) -> object:
         """It changes with anything that an operation can wait for: room, entries, a time or a job."""
+        if for_job:
+            return self.jobs.completed
         live = self.live
         offer = live.next_seq, live.memory.delayed.entries, live.disk.cache.entries, self.leases.entries
         return self.fullness(), offer, self.ownership.claimable, self.next_due(), self.jobs.completed

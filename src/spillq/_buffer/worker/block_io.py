@@ -17,8 +17,7 @@ from spillq._storage.frame import DamagedValue, Effort
 from spillq._storage.protocol import Block, SegmentKey, StoreSession
 
 T = TypeVar("T")
-Turn = Callable[[], AbstractContextManager[object]]
-"""Holds the lock for a `with` block."""
+Turn = AbstractContextManager[object]  # holds the lock for a `with` block
 
 _CLOCK_SLACK = 2.0
 _WORTH_SHARING = 1 << 20
@@ -87,7 +86,7 @@ class BlockIO:
 
         reached = self.call(action)
         if damaged:
-            with self._turn():
+            with self._turn:
                 segment.note_damage()
         return chunks, reached
 

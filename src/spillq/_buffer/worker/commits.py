@@ -66,7 +66,7 @@ class Commits(Struct, eq=False):
 
     def _pass_over_large_entry(self) -> bool:
         state, log = self._state, self._state.live
-        with self._turn():
+        with self._turn:
             first = next(state.unwritten(log), None)
             large = first and state.budget.batch_cost < first.cost < log.unwritten_cost
             may_lose = state.may_drop or state.closing
@@ -85,7 +85,7 @@ class Commits(Struct, eq=False):
         self.write_batch(WriteReason.SPILL if overfull else WriteReason.COPY)
         if overfull and state.live.may_lack_copies:
             self.replace_lost_copies()
-            with self._turn():
+            with self._turn:
                 end = min(state.live.spill_point(state.live.memory.cost - limit), state.live.written)
                 state.spill(state.live, end, dropping=state.may_drop)
                 if state.live.resident < end and (error := state.lack_of_copies()):
@@ -93,7 +93,7 @@ class Commits(Struct, eq=False):
 
     def write_all(self, reason: WriteReason = WriteReason.COPY) -> None:
         state = self._state
-        with self._turn():
+        with self._turn:
             end = state.live.next_seq
         self._write(lambda: self._writer.write_to(state.live, end, reason), reason)
 
@@ -111,7 +111,7 @@ class Commits(Struct, eq=False):
             with suppress(StoreError):  # the entries are still in memory, and the next poll tries again
                 self.delete_drained()  # a lost segment's name is used again
                 self._writer.recopy(last_chance=last_chance)
-            with self._turn():
+            with self._turn:
                 if error := self._state.lack_of_copies():
                     warning = f"{error}. A kill would lose them"
                     self._state.outbox.warn_sparingly("store", warning, self._state.now)
@@ -145,7 +145,7 @@ class Commits(Struct, eq=False):
         state, updates = self._state, self._updates
         if self._standby:
             self._standby.clear()
-        with self._turn():
+        with self._turn:
             for log in (state.live, state.dead):
                 if len(log.disk.drained) > state.write_through or state.closing:
                     updates.collect_drained(log)
@@ -158,18 +158,18 @@ class Commits(Struct, eq=False):
     def _finish_moves(self, reason: WriteReason) -> None:
         """Make entries durable in the log that they moved to, and only then give up their old places."""
         state, requeued_to = self._state, -1
-        with self._turn():
+        with self._turn:
             begun = state.moves.begin_writing()
             if not (begun or state.moves.requeued_to or state.dead.unwritten_cost):
                 return
         while requeued_to != state.moves.requeued_to:  # a dead letter may be requeued before it is written
             requeued_to = state.moves.requeued_to
             self._writer.write_to(state.live, requeued_to, reason)
-            with self._turn():
+            with self._turn:
                 end = state.dead.next_seq
             self._write_dead_letters(end, reason)
         self._writer.sync()
-        with self._turn():
+        with self._turn:
             state.moves.finish(begun, requeued_to)
 
     def _write_dead_letters(self, end: int, reason: WriteReason) -> None:
@@ -179,19 +179,19 @@ class Commits(Struct, eq=False):
             try:
                 return self._writer.write_to(log, end, reason)
             except StoreError:
-                with self._turn():
+                with self._turn:
                     written = [it for it in state.moves.begun if not it.source.dead and it.end <= log.written]
                 if not written or state.moves.requeued_to:
                     raise
             self._writer.sync()
-            with self._turn():
+            with self._turn:
                 state.moves.finish(() if state.moves.requeued_to else written)
             self.delete_drained()
 
     def delete_drained(self) -> None:
         if self._standby:
             self._standby.clear()
-        with self._turn():
+        with self._turn:
             self._updates.collect_drained(self._state.live)
         self._updates.apply()
         self._space.measure()

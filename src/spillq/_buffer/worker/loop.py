@@ -84,19 +84,19 @@ class Worker:
     def step(self) -> float:
         """Do what there is to do, and return when to step again."""
         jobs = self._state.jobs
-        with self._turn():
+        with self._turn:
             requests = jobs.begin_round()
         for request in requests:
-            with self._turn():
+            with self._turn:
                 job = jobs.begin(request)
             result, error = self._attempt(self._tasks[request[0]], *request[1:])
-            with self._turn():
+            with self._turn:
                 jobs.complete(job, result, error)
         return math.inf if self.stopped else self._do_chores()
 
     def _do_chores(self) -> float:
         state = self._state
-        with self._turn():
+        with self._turn:
             now = state.now
             looking = now >= self.recheck_at
             if looking:
@@ -120,7 +120,7 @@ class Worker:
             self._attempt(self._commits.write_ahead)
         if tidy:
             self._attempt(self._commits.tidy, marks)
-        with self._turn():
+        with self._turn:
             write_at = state.now if state.should_write_ahead() else self._commit_at()
             return min(
                 max(write_at, self._commits.retry_at), self._poll_at, self.recheck_at, state.next_due()
@@ -147,7 +147,7 @@ class Worker:
                 self._space.measure()
             result = action(*arguments)
             if self._failed and action in (self._failed, self._commits.flush) and not is_remote:
-                with self._turn():
+                with self._turn:
                     self._failed = None
                     jobs.note_recovery()
             return result, None
@@ -155,7 +155,7 @@ class Worker:
             error = cause if isinstance(cause, StoreError) else StoreError(f"unexpected {cause!r}")
             if action == self._reserve and isinstance(error, NoRoom):  # a limit, and not a fault
                 return None, error
-            with self._turn():
+            with self._turn:
                 if is_remote:
                     state.budget.stop_reserving()  # pushes go on in memory while a server is down
                 reading = is_remote or action in (self._reader.load, self._reader.read)
@@ -182,11 +182,11 @@ class Worker:
             raise NoRoom(state.budget.why_full)
 
     def _hand_over(self, *, out_of_room: bool) -> None:
-        with self._turn():
+        with self._turn:
             with_own = out_of_room or self._state.ownership.should_hand_over_own()
         # First, so that nothing is left to fail halfway.
         (self._commits.commit if with_own else self._commits.sync_written)()
-        with self._turn():
+        with self._turn:
             self._updates.collect_for_consumer(with_own=with_own)
         self._updates.apply()
 
@@ -208,7 +208,7 @@ class Worker:
         self._commits.delete_drained()  # which leaves no update pending
         self._merger.merge_some()
         self._space.tend_reservation()
-        with self._turn():
+        with self._turn:
             state.budget.lower_ceiling()
             state.segments.forget_ended_runs()
             needs_store = state.live.unwritten_cost or state.dead.unwritten_cost or state.live.disk.unloaded
@@ -218,7 +218,7 @@ class Worker:
 
     def _publish(self) -> None:
         if self._state.outbox.is_report_stale:
-            with self._turn():
+            with self._turn:
                 report = take_report(self._state)
             with suppress(StoreError):  # it is only news
                 self._io.call(lambda session: session.publish(report))

@@ -32,7 +32,7 @@ class Merger:
         state, merged = self._state, []
         if not self._session or len(state.segments.runs) < 3 or state.now < self._retry_at:
             return
-        with self._turn():
+        with self._turn:
             if not state.segments.begin_merge(group := next(self._groups(), [])):
                 return
         try:
@@ -40,7 +40,7 @@ class Merger:
         except StoreError:  # nothing has changed
             self._retry_at = state.now + _AFTER_FAILURE
         finally:
-            with self._turn():
+            with self._turn:
                 state.segments.end_merge(group, merged)
 
     def _groups(self) -> Iterator[Group]:
@@ -96,7 +96,7 @@ class Merger:
             self._reader.lose(log, segment, error)
             return None
         if parts is None:
-            with self._turn():
+            with self._turn:
                 segment.note_damage()
         return parts
 

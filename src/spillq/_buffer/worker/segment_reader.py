@@ -38,11 +38,11 @@ class SegmentReader:
             records = self._io.call(lambda session: session.claim(dead=dead))
         except StoreError:
             if not dead:
-                with self._turn():
+                with self._turn:
                     state.ownership.note_failed_claim()
             raise
         marked = list(map(self.with_marks, records))
-        with self._turn():
+        with self._turn:
             refused = [record.key for record, marks in marked if not state.segments.adopt(record, marks)]
             if not dead:
                 state.ownership.note_claim(len(records) - len(refused))
@@ -55,7 +55,7 @@ class SegmentReader:
         state = self._state
         consuming = state.ownership.is_consuming
         news = self._io.call(lambda session: session.poll(consuming=consuming))
-        with self._turn():
+        with self._turn:
             state.outbox.warn(*news.warnings)
             if news.claimable:
                 state.ownership.note_claimable()
@@ -82,7 +82,7 @@ class SegmentReader:
             return [], end
 
     def lose(self, log: Log, segment: SegmentState, error: SegmentGone) -> None:
-        with self._turn():
+        with self._turn:
             if error.fate is Fate.DAMAGED:
                 self._state.outbox.warn(str(error))
             self._state.segments.lose(log, segment, error.fate)
@@ -91,7 +91,7 @@ class SegmentReader:
     def load(self, log: Log, segment: SegmentState, seq: int | None) -> None:
         """Cache a segment's unread entries from `seq`, or from the first."""
         state = self._state
-        with self._turn():
+        with self._turn:
             ranges = segment.unread.within(segment.first if seq is None else seq, segment.end)
             is_ahead = seq is None and log.disk.front() is not segment
             if segment.gone or not ranges or (is_ahead and log.disk.cache.cost >= state.budget.read_cost):
@@ -104,13 +104,13 @@ class SegmentReader:
         try:
             chunks, reached = self.read(log, segment, start, end)
         except StoreError:
-            with self._turn():
+            with self._turn:
                 self._failing_since = min(self._failing_since, state.now)
                 if state.now - self._failing_since > _READ_PATIENCE and not state.ownership.is_remote:
                     log.disk.postpone(segment, state.now + _READ_POSTPONEMENT, state.now)
             raise
         self._failing_since = math.inf
-        with self._turn():
+        with self._turn:
             if not segment.gone:
                 state.segments.load(log, segment, start, reached, chunks)
 
@@ -120,14 +120,14 @@ class SegmentReader:
             with suppress(StoreError):
                 for chunks in self._io.read_all(segment, with_payloads=False):
                     known += chunks
-        with self._turn():
+        with self._turn:
             self._state.segments.retire(log, segment, reason, known)
             self._updates.delete(segment)
 
     def expire(self) -> None:
         state = self._state
         for log in (state.live, state.dead):
-            with self._turn():
+            with self._turn:
                 aged = [it for it in log.disk.segments if it.unloaded and it.next_time <= state.cutoff]
             for segment in aged:
                 if segment.newest <= state.cutoff:
@@ -148,7 +148,7 @@ class SegmentReader:
                 chunks = self._io.read_whole(segment)
             if chunks is None:
                 left.append(segment.run.id)
-            with self._turn():
+            with self._turn:
                 state.segments.purge(segment, pushed_by(chunks or (), wall_time))
         return left
 
@@ -157,10 +157,10 @@ class SegmentReader:
         origins = self._state.segments.origins
         with suppress(SegmentGone):  # it is counted when it is next read
             for chunks in self._io.read_all(segment, with_payloads=False):
-                with self._turn():
+                with self._turn:
                     origins.learn(chunks)
                 yield chunks
-        with self._turn():
+        with self._turn:
             origins.note_read(segment)
 
     def index_origins(self) -> None:
@@ -176,5 +176,5 @@ class SegmentReader:
             if len(state.keys.positions) < state.keys.limit:
                 for chunks in self._read_labels(segment):
                     found += [(seq, handle_of(key)) for chunk in chunks for seq, key in chunk.keyed()]
-            with self._turn():
+            with self._turn:
                 state.segments.index_keys(segment, found)

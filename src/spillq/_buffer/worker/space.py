@@ -37,7 +37,7 @@ class Space:
 
     def _apply(self, usage: Usage) -> None:
         self._unmeasured = 0
-        with self._turn():
+        with self._turn:
             self._state.budget.note_usage(usage, self._state.live.unwritten_cost)
 
     def announce(self, size: int) -> None:
@@ -61,7 +61,7 @@ class Space:
         if not self._reserving or needed > budget.available:
             return needed <= budget.available
         self.announce(wanted := needed + max(self._ahead(needed), min(needed, self._spare(needed))))
-        with self._turn():
+        with self._turn:
             granted = int(min(wanted, budget.available, budget.free))
             budget.reserve(granted if granted >= needed else 0, state.live.unwritten_cost)
         if budget.reserved != wanted:
@@ -82,7 +82,7 @@ class Space:
         state, budget = self._state, self._state.budget
         if state.may_drop or not self._reserving:
             return
-        with self._turn():
+        with self._turn:
             needed = bytes_for(state.live.unwritten_cost)
             ahead, reserved = self._ahead(needed), budget.reserved or 0
             if reserved > 2 * needed + 4 * ahead:
@@ -118,7 +118,7 @@ class Space:
     def _free_something(self, victims: Sequence[Log]) -> bool:
         """Cheapest loss first."""
         state = self._state
-        with self._turn():
+        with self._turn:
             self._updates.collect_drained(state.live)
             self._updates.collect_drained(state.dead)
         if self._delete_pending():
@@ -157,14 +157,14 @@ class Space:
     def trim(self, log: Log, before_ms: int, reason: DropReason) -> bool:
         lost = self._io.call(lambda session: session.trim(dead=log.dead, before_ms=before_ms))
         if lost:
-            with self._turn():
+            with self._turn:
                 self._state.segments.count_trimmed(log, lost, reason)
         return lost is not None
 
     def _compact(self) -> bool:
         """Rewrite one segment that is mostly settled, as reading memory first leaves them."""
         state, log = self._state, self._state.live
-        with self._turn():
+        with self._turn:
             segment = next(filter(_is_sparse, log.disk.segments), None)
             if not segment:
                 return False
@@ -178,7 +178,7 @@ class Space:
                 blocks += self._io.encode(segment.key, segment.key_id, kept, Effort.NORMAL)
             if blocks and not segment.damaged:  # what could not be read is set aside, never left out
                 stored_bytes = self._io.call(lambda session: session.rewrite(segment.key, blocks))
-                with self._turn():
+                with self._turn:
                     state.segments.record_rewrite(log, segment, stored_bytes)
         return True
 

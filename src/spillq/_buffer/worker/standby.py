@@ -48,7 +48,7 @@ class Standby:
         """Journal what is overdue. Return the seconds until the next look, or infinity if nothing waits."""
         state = self._state
         with self._lock:
-            with self._turn():
+            with self._turn:
                 waits = [(log, self._due_at(log) - state.now) for log in (state.live, state.dead)]
                 plans = [(log, self._plan(log)) for log, wait in waits if wait <= 0]
             for log, groups in plans:
@@ -93,10 +93,10 @@ class Standby:
         for key, end in list(self._files.items()):
             log = state.dead if key.dead else state.live
             with self._lock:
-                with self._turn():
+                with self._turn:
                     if (first := next(state.unwritten(log), None)) and first.start < end:
                         continue
                 self._io.call(lambda _, key=key: self._session.remove_journal(key))  # type: ignore[misc]
-                with self._turn():
+                with self._turn:
                     log.forget_journaled(key.first, end)
                 del self._files[key]

@@ -108,7 +108,7 @@ class StoreUpdates:
             marks = Marks(update.settled, data)
             with suppress(SegmentGone):  # the next poll or read counts it
                 io.call(lambda session: session.mark(key, marks))
-            with self._turn():
+            with self._turn:
                 budget.charge(len(data))
         if update.then is Afterwards.RELEASE:
             io.call(lambda session: session.release([key]))

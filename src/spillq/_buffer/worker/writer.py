@@ -34,7 +34,7 @@ class Writer:
 
     def write_batch(self, log: Log, reason: WriteReason) -> None:
         state = self._state
-        with self._turn():
+        with self._turn:
             planned = log.begin_write(state.unwritten(log), state.budget.batch_cost)
             behind = state.jobs.is_outrun() or log.unwritten_cost > _FAR_BEHIND
         if planned:
@@ -44,7 +44,7 @@ class Writer:
     def write_into_reservation(self) -> None:
         """Write all that was promised room at once, since that uses the reservation up."""
         state, log = self._state, self._state.live
-        with self._turn():
+        with self._turn:
             planned = log.begin_write(state.unwritten(log), _NO_LIMIT)
             reserved = state.budget.reserved or 0
             state.budget.reserve(0)
@@ -52,7 +52,7 @@ class Writer:
             if planned:
                 self._write(log, planned, WriteReason.RESERVED, behind=False)
         except StoreError:
-            with self._turn():
+            with self._turn:
                 state.budget.reserve(reserved)
             raise
         self._space.announce(0)
@@ -66,7 +66,7 @@ class Writer:
         state, log, budget = self._state, self._state.live, self._state.budget
         tried: set[int] = set()
         while True:
-            with self._turn():
+            with self._turn:
                 spare = budget.unreserved - (0 if last_chance else 2 * budget.segment_bytes)
                 room = cost_for(spare) - log.unwritten_cost
                 if room <= 0:
@@ -102,7 +102,7 @@ class Writer:
                     limit = self._find_room(log, planned, size + _FILE_OVERHEAD, reason)
                     record = self._append(log, blocks, size, limit)
         finally:
-            with self._turn():
+            with self._turn:
                 state.segments.record_write(log, planned, record)
 
     def _find_room(self, log: Log, planned: list[Chunk], size: int, reason: WriteReason) -> int | None:
@@ -162,6 +162,6 @@ class Writer:
     def sync(self) -> None:
         state = self._state
         self._io.call(lambda session: session.sync())
-        with self._turn():
+        with self._turn:
             state.live.note_synced()
             state.dead.note_synced()
