@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+import spillq
+
 
 @pytest.mark.parametrize(
     ("extra", "package"), [("otel", "opentelemetry"), ("prometheus", "prometheus_client")]
@@ -20,3 +22,8 @@ except ModuleNotFoundError as error:
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert result.stdout.strip() == f"spillq.{extra} needs spillq's `{extra}` extra"
+
+
+@pytest.mark.parametrize("name", spillq.__all__)
+def test_each_public_name_is_one_of_ours(name):
+    assert getattr(spillq, name).__module__.startswith("spillq.")

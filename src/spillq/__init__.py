@@ -1,21 +1,10 @@
 """A tiered memory-plus-disk retry buffer that counts every drop."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from spillq._buffer import DeadLetters, Lease, RetryBuffer
 from spillq._clock import Clock
-from spillq._delivery.batch import Batch
-from spillq._delivery.forwarder import Forwarder
-from spillq._delivery.futures import Receipt
-from spillq._delivery.outcomes import (
-    BatchTooLarge,
-    Delivered,
-    DeliveryError,
-    Rejected,
-    Unauthorized,
-    Unavailable,
-)
-from spillq._delivery.status import Delivery, ForwarderStatus
 from spillq._errors import (
     BufferClosed,
     BufferFull,
@@ -43,16 +32,22 @@ from spillq._records import (
 from spillq._settings import BufferSettings
 
 if TYPE_CHECKING:
-    from spillq._inspect import DeliveryStatus, Inspection, LaneStatus, RunStatus, inspect
+    from spillq._delivery.batch import Batch
+    from spillq._delivery.forwarder import Forwarder
+    from spillq._delivery.futures import Receipt
+    from spillq._delivery.outcomes import *  # noqa: F403
+    from spillq._delivery.status import Delivery, ForwarderStatus
+    from spillq._inspect.lanes import inspect
+    from spillq._inspect.status import DeliveryStatus, Inspection, LaneStatus, RunStatus
 else:
+    _LAZY = "_delivery.outcomes", "_delivery.status", "_delivery.forwarder", "_inspect"
 
     def __getattr__(name: str) -> object:
-        """Load the inspection code on first use: most programs never need it."""
-        if name not in __all__:
-            raise AttributeError(f"module 'spillq' has no attribute {name!r}")
-        from spillq import _inspect
-
-        return getattr(_inspect, name)
+        """Load delivery and inspection on first use: a program that only buffers needs neither."""
+        for home in _LAZY if name in __all__ else ():
+            if hasattr(module := import_module(f"spillq.{home}"), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'spillq' has no attribute {name!r}")
 
 
 __all__ = [

@@ -1,12 +1,12 @@
 """Forwarder: delivery on background threads."""
 
-import inspect
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, Self, TypeVar, Unpack
 
 from spillq._buffer import RetryBuffer
@@ -67,7 +67,7 @@ class Forwarder(ForwarderBase[T]):
     ) -> None:
         super().__init__(buffer, send, classify, on_dead_letter, random, settings)
         for name, hook in (("send", send), ("on_dead_letter", on_dead_letter)):
-            if inspect.iscoroutinefunction(hook) or inspect.iscoroutinefunction(type(hook).__call__):
+            if iscoroutinefunction(hook) or iscoroutinefunction(type(hook).__call__):
                 raise ConfigError(f"{name} is an async function; use spillq.aio.AsyncForwarder")
         self.buffer = buffer
         self._begin(_ThreadTurns())
