@@ -92,7 +92,7 @@ def _samples(source: Any, whole_lane: bool) -> Iterator[Sample]:
         except Exception:  # a scrape matters most when the store is in trouble
             unreadable = True
     runs = lane.runs if lane else []
-    held = overview_of(buffer).held_runs
+    held = overview_of(buffer).held_runs if runs else set()  # after the survey, which takes time
     others = newest_of_each_owner([run for run in runs if run.id not in held and run.stats])
     living = [own, *(_Process(run.id, run.stats, run.delivery) for run in others if run.stats)]
     alone = len(living) == 1 and all(run.owner and run.id in held for run in runs if run.disk_bytes)
