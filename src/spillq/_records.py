@@ -1,5 +1,6 @@
 """The values that the buffer hands to its users."""
 
+import os
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import Any, Generic, Literal, Protocol, TypeVar
@@ -75,6 +76,10 @@ class Losses(Struct, frozen=True):
 
 
 NO_LOSSES = Losses(0, 0, 0, ByReason())
+
+
+def new_run_id() -> str:
+    return os.urandom(10).hex()
 
 
 def entry_id(run: str, seq: int) -> str:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from spillq import RetryBuffer
 from spillq._inspect.lanes import survey
+from spillq._records import new_run_id
 from spillq.store import (
     Block,
     Fate,
@@ -96,7 +97,7 @@ class StoreContract:
             def begin(lane: str = "lane", key_id: str = "") -> StoreSession:
                 session = self.store.connect(lane)
                 stack.callback(session.close)
-                session.open(os.urandom(10).hex(), key_id)
+                session.open(new_run_id(), key_id)
                 return session
 
             yield begin

@@ -1,7 +1,6 @@
 """The lock, and the running of operations, the worker and callbacks around it."""
 
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -23,7 +22,7 @@ from spillq._format.report import Report
 from spillq._platform import lifecycle, sigterm
 from spillq._platform.threads import Overdue, RLock, Thread, real_lock, within
 from spillq._platform.waking import ThreadWaker, Waker, complete
-from spillq._records import NO_LOSSES, Drop, Losses
+from spillq._records import NO_LOSSES, Drop, Losses, new_run_id
 from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Store
@@ -90,7 +89,7 @@ class Engine:
 
     def _begin_run(self) -> None:
         session = self.store.connect(self.settings.name) if self.store else None
-        run_id, wants_losses = os.urandom(10).hex(), self._on_drop is not None
+        run_id, wants_losses = new_run_id(), self._on_drop is not None
         self.state = State(self.settings, self.clock, run_id, session, wants_losses=wants_losses)
         if lifecycle.is_exiting():
             self.state.begin_exit()

@@ -1,7 +1,6 @@
 """Merging small runs, so that what a backlog costs follows its size and not the number of restarts."""
 
 import math
-import os
 from collections.abc import Iterator
 
 from spillq._buffer.state import Log, SegmentState, State
@@ -10,7 +9,7 @@ from spillq._buffer.worker.block_io import BlockIO, Turn
 from spillq._buffer.worker.segment_reader import SegmentReader
 from spillq._errors import StoreError
 from spillq._format.chunk import NO_RETRIES, Chunk, Origin, Run, cost_of
-from spillq._records import NOTHING
+from spillq._records import NOTHING, new_run_id
 from spillq._storage.frame import Effort
 from spillq._storage.protocol import Marks, MergedSegment, Merging, Segment, SegmentGone, SegmentKey
 
@@ -74,7 +73,7 @@ class Merger:
             yield [record for segments in reversed(runs) for record in segments]
 
     def _merge(self, session: Merging, group: Group) -> list[Segment]:
-        state, run = self._state, Run(0, os.urandom(10).hex())
+        state, run = self._state, Run(0, new_run_id())
         chunks: dict[bool, list[Chunk]] = {}
         for log, segment in group:
             if (parts := self._read(log, segment)) is None:

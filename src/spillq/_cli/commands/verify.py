@@ -1,6 +1,5 @@
 """`spillq verify`: check every stored block, and on request cut out the damage."""
 
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from spillq._inspect.lanes import inspect_place
 from spillq._inspect.place import Place
 from spillq._inspect.scanning import Contents, SegmentPath, read_segment, segments_of
 from spillq._ranges import RangeMap
-from spillq._records import NOTHING
+from spillq._records import NOTHING, new_run_id
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Marks, Segment
 
@@ -97,7 +96,7 @@ def _check(
 def _repair(place: Place, lane: str, damaged: dict[str, Damage], cipher: Cipher | None) -> None:
     assert place.directory
     with closing(place.store.connect(lane)) as session:
-        session.open(os.urandom(10).hex(), cipher.key_id if cipher else "")
+        session.open(new_run_id(), cipher.key_id if cipher else "")
         held = {segment.key: segment for segment in session.claim(dead=True)}
         for site in segments_of(place.directory / lane):
             if site.path in damaged and (segment := held.get(site.key)):
