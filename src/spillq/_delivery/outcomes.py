@@ -4,6 +4,8 @@ import math
 import time
 from contextvars import ContextVar
 from datetime import UTC, timedelta
+from enum import IntEnum
+from typing import TypeVar
 
 from spillq._errors import SpillqError
 
@@ -13,8 +15,20 @@ SENDING = ContextVar("spillq_sending", default=False)
 """True in a forwarder's threads and tasks, so that a log handler can skip what sending itself logs."""
 
 
+class Blame(IntEnum):
+    """How strongly a failure points at the entries of the batch, and not at the destination."""
+
+    NONE = 0  # the sender's own word, a Retry-After, or no connection
+    UNLIKELY = 1  # a status such as 503, a time-out, or a connection that broke
+    POSSIBLE = 2  # refused credentials, or an error that nothing explains
+    LIKELY = 3  # a status such as 400 or 413
+    CERTAIN = 4  # the sender's own word
+
+
 class DeliveryError(SpillqError):
     """A send failed. Raised as it is, it does not say whether the batch or the destination is at fault."""
+
+    blame = Blame.POSSIBLE
 
     def __init__(self, reason: object = "") -> None:
         super().__init__(reason)
@@ -28,9 +42,17 @@ class Unavailable(DeliveryError):
     and ignored if it cannot be read.
     """
 
+    blame = Blame.NONE
+
     def __init__(self, reason: object = "", retry_after: float | str | timedelta | None = None) -> None:
         super().__init__(reason)
         self.retry_after = parse_retry_after(retry_after)
+
+
+class TimedOut(Unavailable):
+    """No answer came in time, perhaps because the batch was too large for the destination."""
+
+    blame = Blame.UNLIKELY
 
 
 class Unauthorized(DeliveryError):
@@ -39,6 +61,8 @@ class Unauthorized(DeliveryError):
 
 class Rejected(DeliveryError):
     """The destination will never take some entry of this batch. `problem` is its own account of why."""
+
+    blame = Blame.CERTAIN
 
     def __init__(self, reason: object = "", status: int | str | None = None, problem: object = None) -> None:
         super().__init__(reason)
@@ -49,9 +73,23 @@ class Rejected(DeliveryError):
 class BatchTooLarge(DeliveryError):
     """The destination takes only smaller batches."""
 
+    blame = Blame.CERTAIN
+
 
 class Delivered:
     """What a `classify` hook returns for an outcome that counts as success, such as "already exists"."""
+
+
+E = TypeVar("E", bound=DeliveryError)
+
+
+def as_hint(error: E) -> E:
+    """Mark an error as read from a status or an exception. That is a hint, and not the sender's own word."""
+    if isinstance(error, Rejected | BatchTooLarge):
+        error.blame = Blame.LIKELY
+    elif isinstance(error, Unavailable) and error.retry_after is None:
+        error.blame = Blame.UNLIKELY
+    return error
 
 
 def parse_retry_after(value: object, now: float | None = None) -> float | None:
@@ -95,9 +133,9 @@ def error_for_status(
     if status in (401, 403, 407):
         return Unauthorized(reason)
     if status == 413:
-        return BatchTooLarge(reason)
+        return as_hint(BatchTooLarge(reason))
     if status in (400, 422):
-        return Rejected(reason, status, problem)
+        return as_hint(Rejected(reason, status, problem))
     if status in (409, 412, 414, 431, 500) and delay is None:
         return DeliveryError(reason)
-    return Unavailable(reason, delay)
+    return Unavailable(reason, delay) if status == 429 else as_hint(Unavailable(reason, delay))
