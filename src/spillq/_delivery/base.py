@@ -14,7 +14,7 @@ from spillq._buffer import Consumer, RetryBuffer, Steps, lifetime
 from spillq._clock import Clock
 from spillq._config import ConfigSource, arguments_from, resolve
 from spillq._delivery.batch import BatchBase
-from spillq._delivery.classify import Classifier, verdict_on
+from spillq._delivery.classify import Classifier, Judge
 from spillq._delivery.dispatcher import Dispatcher, Flight, Wait
 from spillq._delivery.futures import Receipt
 from spillq._delivery.outcomes import SENDING
@@ -64,7 +64,7 @@ class ForwarderBase(ABC, Generic[T]):
             raise BufferClosed("the buffer is closed")
         self._consumer = Consumer(buffer)
         self._send = send
-        self._classify = classify
+        self._judge = Judge(classify)
         self._on_dead_letter = on_dead_letter
         self._random = random
         self._callback_failed = False
@@ -183,7 +183,7 @@ class ForwarderBase(ABC, Generic[T]):
         batch = self._batch_type(consumer, dispatcher, flight)
         if batch.payloads:  # unless the codec rejected them all
             outcome = await self._call(self._send, batch)
-            verdict = verdict_on(outcome, self._classify, consumer.clock.time(), batch)
+            verdict = self._judge.verdict_on(outcome, consumer.clock.time(), batch)
             steps = dispatcher.settle(flight, verdict, None if verdict else outcome)
             await consumer.drive(steps, self._new_waker())
 

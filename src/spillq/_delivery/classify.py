@@ -1,7 +1,7 @@
 """From whatever `send` raised or returned to a kind of failure, or none. No client library is imported."""
 
 import errno
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from enum import Enum
@@ -59,6 +59,18 @@ class Verdict(NamedTuple):
     text: str
     status: int | str | None = None
     problem: bytes = b""
+    items: Mapping[int, "Verdict"] | None = None
+    """If not None, only the entries at these indices of `batch.payloads` failed. The rest were delivered."""
+
+
+class Judge:
+    """Classifies the outcomes of one forwarder's sends."""
+
+    def __init__(self, hook: Classifier | None) -> None:
+        self._hook = hook
+
+    def verdict_on(self, outcome: object, now: float, batch: LeaseBase[Any] | None = None) -> Verdict | None:
+        return verdict_on(outcome, self._hook, now, batch)
 
 
 def verdict_on(
