@@ -109,6 +109,18 @@ def test_an_entry_evicted_while_leased_is_dropped_only_if_it_comes_back(open_buf
     assert_balanced(buffer)
 
 
+@pytest.mark.parametrize("entries", [742, 756])  # the close has to write several batches of evicted copies
+def test_a_close_that_cannot_store_all_of_memory_drops_the_oldest(open_buffer, clock, entries):
+    buffer = open_buffer(max_disk_bytes="1MiB", clock=clock)
+    for number in range(entries):
+        buffer.push(noise(number, 1000))
+        clock.advance(1)
+        with suppress(StoreError):
+            buffer.sync()
+    dropped = buffer.close().entries
+    assert [number_of(it) for it in drain(open_buffer())] == list(range(dropped, entries))
+
+
 def test_a_disk_that_a_trickle_has_filled_stays_full(open_buffer, tmp_path, clock):
     buffer, stored, failed_syncs = open_buffer(max_disk_bytes="1MiB", clock=clock), [], 0
     for number in range(1500):

@@ -197,21 +197,22 @@ class Log:
     def begin_recopy(
         self, leased: Iterable[Chunk], room: int, most_cost: int, tried: set[int]
     ) -> list[Chunk]:
-        """As `begin_write`, for entries that lack a copy: the oldest of the newest that fit in `room`."""
+        """As `begin_write`, for entries that lack a copy. Where `room` may run out, the newest go first."""
         here = (chunk for chunk in leased if chunk.run is self.run and chunk.start >= self.resident)
         lacking = [it for it in sorted(self.without_copies(here), key=position_of) if it.start not in tried]
-        excess = sum(chunk.cost for chunk in lacking) - room
+        if 2 * sum(chunk.cost for chunk in lacking) > room:
+            lacking.reverse()
         planned: list[Chunk] = []
+        most_cost = min(most_cost, room)
         for chunk in lacking:
-            if excess > 0 and chunk is not lacking[-1]:
-                excess -= chunk.cost
-                continue
             most_cost -= chunk.cost
-            following = self.disk.after(self.run, planned[0].start) if planned else None
-            if planned and (most_cost < 0 or (following and following.first < chunk.start)):
+            following = self.disk.after(self.run, chunk.start)
+            if planned and (most_cost < 0 or following is not self.disk.after(self.run, planned[0].start)):
                 break  # segments never overlap
             planned.append(chunk.slice(chunk.start, chunk.end))
-            self._writing_from, self.writing_to = planned[0].start, chunk.end
+        if planned:
+            planned.sort(key=position_of)
+            self._writing_from, self.writing_to = planned[0].start, planned[-1].end
         return planned
 
     def end_write(self, planned: list[Chunk], record: Segment | None) -> None:
