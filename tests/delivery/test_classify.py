@@ -1,12 +1,12 @@
 """The default classifier against the real clients, on loopback."""
 
-import json
 import socket
 import subprocess
 import urllib.request
 from concurrent.futures import Future
 from datetime import timedelta
 from email.utils import formatdate
+from enum import Enum
 from http import HTTPStatus
 
 import botocore.config
@@ -18,9 +18,9 @@ import requests
 import urllib3
 from opentelemetry.sdk.trace.export import SpanExportResult
 
-from spillq import BatchTooLarge, Delivered, DeliveryError, Rejected, Unauthorized, Unavailable
-from spillq._delivery.classify import verdict_on
-from spillq._delivery.outcomes import parse_retry_after
+from spillq import BatchTooLarge, Delivered, DeliveryError, Rejected, RetryBuffer, Unauthorized, Unavailable
+from spillq._delivery.classify import Judge, verdict_on
+from spillq._delivery.outcomes import TimedOut, parse_retry_after
 from spillq._delivery.scrubbing import scrub
 from spillq.testing import ScriptedSender, let_time_pass
 from tests.delivery.receiver import Receiver
@@ -80,6 +80,7 @@ def test_statuses(receiver, client):
         429: Unavailable,
         500: DeliveryError,
         503: Unavailable,
+        504: TimedOut,
     }
     for receiver.status, kind in expected.items():
         assert type(error_of(CLIENTS[client], receiver.url, 20)) is kind
@@ -104,7 +105,7 @@ def test_refused_silent_and_dropped_connections(receiver, client):
         timed_out = error_of(CLIENTS[client], url, 0.05)
     receiver.replies_to_lose = 1
     for error in (refused, timed_out, error_of(CLIENTS[client], receiver.url, 20)):
-        assert type(error) is Unavailable
+        assert type(error) is (TimedOut if error is timed_out else Unavailable)
         assert "hunter2" not in str(error)
 
 
@@ -144,7 +145,7 @@ def test_a_returned_failure_is_never_a_success():
     failed = Future()
     failed.set_exception(ValueError())
     failures = [False, SpanExportResult.FAILURE, forgotten(), (n for n in ()), Future(), failed, ValueError()]
-    failures += [HTTPStatus.BAD_GATEWAY, subprocess.CompletedProcess([], 1), [True, False]]
+    failures += [HTTPStatus.BAD_GATEWAY, httpx.codes.GONE, subprocess.CompletedProcess([], 1), [True, False]]
     assert all(verdict_on(value, None, NOW) for value in failures)
     successes = [None, True, 0, "ok", {}, [], SpanExportResult.SUCCESS, HTTPStatus.OK]
     assert not any(verdict_on(value, None, NOW) for value in successes)
@@ -158,11 +159,11 @@ def finished(result):
 
 @pytest.mark.parametrize(
     "status",
-    [302, 400, 401, 413, 422, 500, 503, 522, httpx.codes.BAD_GATEWAY, (503, ""), [201, 429], finished(503)],
+    [302, 400, 401, 413, 422, 500, 503, 522, (503, ""), (7, 503), [201, 429], finished(503)],
     ids=lambda status: type(status).__name__,
 )
-def test_a_bare_failure_status_is_retried_and_never_blames_an_entry(buffer, forward, status):
-    sender = ScriptedSender(then=lambda batch: status if 0 in batch.payloads else 200)
+def test_a_bare_failure_status_is_an_outage(buffer, forward, status):
+    sender = ScriptedSender(then=status)
     buffer.push_many(range(10))
     forwarder = forward(buffer, sender)
     let_time_pass(forwarder, "10m")
@@ -173,38 +174,55 @@ def test_a_bare_failure_status_is_retried_and_never_blames_an_entry(buffer, forw
     assert (forwarder.status().delivered_entries, list(buffer.dead_letters)) == (10, [])
 
 
-def test_a_status_near_the_size_of_the_batch_is_not_taken_for_a_count(buffer, forward):
-    buffer.push(b"x" * 480)
-    let_time_pass(forward(buffer, lambda batch: 503), 0)
-    assert len(buffer) == 1
+def acked(*sends):
+    """For each `(payloads, result)` of one sender in turn, whether the result counted as delivered."""
+    judge, found = Judge(None), []
+    for payloads, result in sends:
+        with RetryBuffer.in_memory() as buffer:
+            buffer.push_many(payloads)
+            with buffer.lease(len(payloads)) as batch:
+                found.append(judge.verdict_on(result, NOW, batch) is None)
+    return found
+
+
+def test_no_failing_status_is_acked_even_if_the_batch_has_that_many_entries_or_bytes():
+    statuses = [int(status) for status in (*HTTPStatus, 499, 522) if status >= 300]
+    sends = [(payloads, it) for it in statuses for payloads in ([0] * it, [b"x" * it])]
+    assert acked(([0], 200), ([0] * 200, 200), ([0], 0), *sends) == [True] * 3 + [False] * len(sends)
+    assert not any(acked(*(([0], number) for number in range(400, 600))))
+
+
+def test_a_sender_that_has_returned_a_count_is_believed():
+    assert acked(([0] * 500, 500), ([0] * 250, 250), ([0] * 500, 500)) == [False, True, True]
+    assert acked(([b"x" * 30], 31), ([b"x" * 502], 503), ([0, 0], [401, 402])) == [True] * 3
+    assert acked(([b"x" * 449], 450), ([b"x" * 502], 503)) == [True, True]
+
+
+def test_a_sender_may_return_its_length_on_success_and_a_status_on_failure():
+    assert acked(([0] * 7, 7), ([0] * 500, 503), ([0] * 7, 500)) == [True, False, False]
 
 
 @pytest.mark.parametrize(
-    ("payloads", "events", "count"),
+    ("payload", "count"),
     [
-        ([0] * 503, 2, len),
-        ([0], 503, lambda batch: batch.events),
-        ([{"a": "x" * 500}], 1, lambda batch: batch.size),
-        ([b"x" * 100] * 5, 1, lambda batch: len(b"".join(batch.payloads))),
-        ([b"x" * 100] * 5, 1, lambda batch: len(b"\n".join(batch.payloads))),
-        ([b"x" * 400, b"x" * 401], 1, lambda batch: [len(it) + 1 for it in batch.payloads]),
-        (["é" * 100] * 5, 1, lambda batch: sum(len(f"{it}\n") for it in batch.payloads)),
-        (["é" * 50] * 5, 1, lambda batch: sum(len(f"{it}\r\n".encode()) for it in batch.payloads)),
-        ([{"cpu": 0.5, "up": True}] * 20, 1, lambda batch: len(json.dumps(batch.payloads))),
-        ([{"cpu": 0.5}] * 40, 1, lambda batch: len(json.dumps(batch.payloads, separators=",:"))),
+        (0, len),
+        (0, lambda batch: batch.events),
+        (b"x", lambda batch: len(b"".join(batch.payloads)) + 3),
+        (b"x", lambda batch: (len(batch), "rows")),
     ],
 )
-def test_a_count_that_looks_like_a_status_is_delivered(buffer, forward, payloads, events, count):
-    def send(batch):
-        counts.append(count(batch))
-        return counts[-1]
+def test_a_sender_that_counts_repeats_only_its_first_batch(buffer, forward, payload, count):
+    sender = ScriptedSender(then=count)
+    buffer.push_many([payload] * 5000)
+    let_time_pass(forward(buffer, sender), "1m")
+    assert len(buffer) == len(buffer.dead_letters) == 0
+    assert sum(map(len, sender.batches)) <= 5000 + 4 * 500
 
-    counts = []
-    for payload in payloads:
-        buffer.push(payload, events=events)
-    let_time_pass(forward(buffer, send, batch_entries=1000), 0)
-    assert len(buffer) == 0
-    assert counts in [[n] for n in (*range(400, 600), [401, 402])]
+
+def test_a_status_of_500_for_500_entries_is_not_acked(buffer, forward):
+    buffer.push_many(range(500))
+    let_time_pass(forward(buffer, lambda batch: 500), "10m")
+    assert len(buffer) == 500
 
 
 @pytest.mark.parametrize("value", [0, 7, 150, 200, 204, 350, 600, [404, 7]])
@@ -212,6 +230,29 @@ def test_other_numbers_are_delivered(buffer, forward, value):
     buffer.push(1)
     let_time_pass(forward(buffer, lambda batch: value), 0)
     assert len(buffer) == 0
+
+
+def test_an_enum_is_read_by_its_name():
+    good = Enum("Code", "NO_ERROR NoError ERR_OK ERROR_NONE TRANSFERRED")
+    bad = Enum("Code", "ERROR ERR_FULL SERVERERROR NO_ERROR_BUDGET UNAVAILABLE NOT_OK TIMED_OUT")
+    assert {kind_of(member) for member in good} == {type(None)}
+    assert {kind_of(member) for member in bad} == {DeliveryError}
+
+
+class Ticket:
+    pass
+
+
+@pytest.mark.parametrize(
+    ("result", "hook", "warnings"),
+    [(Ticket(), None, 1), ([Ticket()], None, 1), (Ticket(), lambda outcome: Delivered, 0)]
+    + [(plain, None, 0) for plain in (None, "id", b"", 1.5, 7, {"id": 1}, ["a"], SpanExportResult.SUCCESS)],
+)
+def test_an_unknown_type_is_delivered_with_one_warning(buffer, forward, caplog, result, hook, warnings):
+    buffer.push_many(range(3))
+    let_time_pass(forward(buffer, lambda batch: result, classify=hook, batch_entries=1), 0)
+    assert (len(buffer), len(caplog.messages)) == (0, warnings)
+    assert all("test_classify.Ticket" in line and "classify hook" in line for line in caplog.messages)
 
 
 def test_a_wrapped_error_is_known_by_its_cause():

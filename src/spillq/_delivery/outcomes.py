@@ -29,6 +29,8 @@ class DeliveryError(SpillqError):
     """A send failed. Raised as it is, it does not say whether the batch or the destination is at fault."""
 
     blame = Blame.POSSIBLE
+    status: int | str | None = None  # what the server said, for a dead letter
+    problem: object = None
 
     def __init__(self, reason: object = "") -> None:
         super().__init__(reason)
@@ -53,6 +55,10 @@ class TimedOut(Unavailable):
     """No answer came in time, perhaps because the batch was too large for the destination."""
 
     blame = Blame.UNLIKELY
+
+
+class Interrupted(Unavailable):
+    """In tables only: the destination was reached and then failed, so the batch may be the cause."""
 
 
 class Unauthorized(DeliveryError):
@@ -82,6 +88,20 @@ class Delivered:
 
 E = TypeVar("E", bound=DeliveryError)
 
+_BY_STATUS: dict[int, type[DeliveryError]] = {
+    **dict.fromkeys((400, 422), Rejected),
+    **dict.fromkeys((401, 403, 407), Unauthorized),
+    **dict.fromkeys((408, 504), TimedOut),
+    **dict.fromkeys((409, 412, 414, 431, 500), DeliveryError),
+    413: BatchTooLarge,
+    429: Unavailable,
+}
+
+
+def by_name(*rows: tuple[type[DeliveryError], str]) -> dict[str, type[DeliveryError]]:
+    """A table from rows that each give a kind of failure and its names, with spaces between them."""
+    return {name: kind for kind, names in rows for name in names.split()}
+
 
 def as_hint(error: E) -> E:
     """Mark an error as read from a status or an exception. That is a hint, and not the sender's own word."""
@@ -89,6 +109,20 @@ def as_hint(error: E) -> E:
         error.blame = Blame.LIKELY
     elif isinstance(error, Unavailable) and error.retry_after is None:
         error.blame = Blame.UNLIKELY
+    return error
+
+
+def inferred(
+    kind: type[DeliveryError], reason: str, status: int | str | None = None, problem: object = None
+) -> DeliveryError:
+    """The error that a table gives for a code. `Interrupted` stands for an outage that is only a hint."""
+    error = as_hint(Unavailable(reason)) if kind is Interrupted else kind(reason)
+    error.status, error.problem = status, problem
+    return error if kind is Unavailable else as_hint(error)
+
+
+def reworded(error: E, reason: str, problem: object) -> E:
+    error.args, error.reason, error.problem = (reason,), reason, problem
     return error
 
 
@@ -126,16 +160,9 @@ def error_for_status(
     Only a status that blames the content is a refusal. A wrong URL, method or media type is the same for
     every entry, so it is an outage that someone can put right. A 500 may be either.
     """
-    reason = f"HTTP {status}"
-    delay = parse_retry_after(retry_after, now)
     if 200 <= status < 300:
         return None
-    if status in (401, 403, 407):
-        return Unauthorized(reason)
-    if status == 413:
-        return as_hint(BatchTooLarge(reason))
-    if status in (400, 422):
-        return as_hint(Rejected(reason, status, problem))
-    if status in (409, 412, 414, 431, 500) and delay is None:
-        return DeliveryError(reason)
-    return Unavailable(reason, delay) if status == 429 else as_hint(Unavailable(reason, delay))
+    kind, delay = _BY_STATUS.get(status, Interrupted), parse_retry_after(retry_after, now)
+    if delay is not None and kind not in (Unauthorized, BatchTooLarge, Rejected):
+        return Unavailable(f"HTTP {status}", delay)
+    return inferred(kind, f"HTTP {status}", status, problem)

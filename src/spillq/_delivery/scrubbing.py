@@ -25,3 +25,7 @@ def scrub(text: object) -> str:
         line = re.sub(pattern, replacement, line)
     line = "".join(char if char.isprintable() else "?" for char in " ".join(line.split()))
     return line if len(line) <= MAX_ERROR_TEXT else line[: MAX_ERROR_TEXT - 3] + "..."
+
+
+def describe(error: BaseException) -> str:
+    return scrub(f"{type(error).__name__}: {scrub(error)}".removesuffix(": "))
