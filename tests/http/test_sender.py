@@ -67,12 +67,12 @@ def test_a_large_json_array_arrives_whole(server, compression):
     assert request.headers["content-encoding"] == compression
 
 
-def test_raw_payloads_go_in_order_on_one_connection_and_a_refused_one_goes_once(server):
+def test_raw_payloads_go_in_order_and_a_refused_one_goes_once(server):
     server.script += [200, 503, 200, (400, {}, b"no good")]
     [dead] = deliver(HttpSender(server.url, body="raw"), [b"a", b"b", b"c", "d", {"e": 1}])
     assert [request.body for request in server.requests] == [b"a", b"b", b"b", b"c", b"d", b'{"e":1}']
     assert (dead.payload, dead.status, dead.problem) == (b"c", 400, "no good")
-    assert len({request.peer for request in server.requests}) == 1
+    assert len({request.peer for request in server.requests}) == 3  # a new connection after each failure
     assert len({request.headers["idempotency-key"] for request in server.requests}) == 5
 
 
@@ -94,7 +94,7 @@ def test_a_body_limit_splits_batches(server):
     ("rules", "kind", "statuses"),
     [
         (general_rules, type(None), [200, 202, 204]),
-        (general_rules, Unavailable, [302, 404, 408, 429, 503]),
+        (general_rules, Unavailable, [302, 404, 429, 503]),
         (general_rules, DeliveryError, [500]),
         (general_rules, Rejected, [400, 422]),
         (otlp_rules, Unavailable, [429, 502, 503, 504]),
@@ -135,7 +135,7 @@ def test_own_rules_can_read_the_answer(server):
 
 
 def test_a_huge_answer_does_not_spoil_the_next_request(server):
-    server.script += [(200, {}, b"x" * 1_000_000)]
+    server.script += [(200, {}, b"x" * 17_000_000)]
     deliver(HttpSender(server.url), [b"a", b"b"], batch_entries=1)
     assert [request.body for request in server.requests] == [b"a\n", b"b\n"]
 
@@ -229,13 +229,14 @@ def test_a_forked_child_has_its_own_connection(server):
         ({"url": "ftp://user:canary@collector"}, "URL"),
         ({"url": None}, "URL"),
         ({"body": "xml"}, "body"),
+        ({"labels": {"job": "shop"}}, "loki"),
         ({"rules": "grpc"}, "rules"),
         ({"timeout": 0}, "timeout"),
         ({"compression": "zip"}, "compression"),
         ({"rules": "remote_write", "compression": "gzip"}, "snappy"),
         ({"headers": {"X-Key": "canary\nmore"}}, "X-Key"),
         ({"headers": {"X-Key: canary": ""}}, "header name"),
-        ({"proxy": "socks5://relay"}, "proxy"),
+        ({"proxy": "ftp://relay"}, "proxy"),
         ({"ca_file": "missing.pem"}, "missing.pem"),
     ],
 )

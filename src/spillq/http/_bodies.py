@@ -5,14 +5,17 @@ from typing import Any, Literal
 
 import msgspec
 
-from spillq import Rejected
+from spillq import Entry, Rejected
 
-BodyFormat = Literal["ndjson", "json", "raw"]
+BodyFormat = Literal["ndjson", "json", "raw", "elasticsearch", "loki", "influx"]
 
 CONTENT_TYPES = {
     "ndjson": "application/x-ndjson",
     "json": "application/json",
     "raw": "application/octet-stream",
+    "elasticsearch": "application/x-ndjson",
+    "loki": "application/json",
+    "influx": "text/plain; charset=utf-8",
 }
 
 _encode = msgspec.json.Encoder().encode
@@ -27,7 +30,7 @@ def ndjson(payloads: list[Any]) -> bytes:
     else:
         if body.count(b"\n") == len(payloads):
             return body
-    return b"\n".join([*map(_line, payloads), b""])
+    return b"\n".join([*map(json_line, payloads), b""])
 
 
 def json_array(payloads: list[Any]) -> bytes:
@@ -37,31 +40,39 @@ def json_array(payloads: list[Any]) -> bytes:
 def raw(payload: Any) -> bytes:
     if isinstance(payload, str):
         return payload.encode(errors="backslashreplace")
-    return payload if isinstance(payload, bytes) else _json(payload)
+    return payload if isinstance(payload, bytes) else to_json(payload)
 
 
-def _line(payload: Any) -> bytes:
+def nanoseconds_of(entry: Entry[Any]) -> int:
+    """When an entry was pushed, to the millisecond.
+
+    The digits after that come from its number, since servers keep only one of two like lines with one time.
+    """
+    return int(entry.created_at * 1000) * 10**6 + int(entry.id.rpartition("-")[2]) % 10**6
+
+
+def json_line(payload: Any) -> bytes:
     if not isinstance(payload, bytes):
-        return _json(payload)
+        return to_json(payload)
     line = payload.rstrip(b"\r\n")
     if b"\n" not in line:
         return line
-    if _is_json(line):  # indented: in JSON, a line break can only be white space
+    if is_json(line):  # indented: in JSON, a line break can only be white space
         return line.replace(b"\r", b"").replace(b"\n", b"")
-    if all(map(_is_json, line.split(b"\n"))):  # NDJSON already, such as a bulk action with its document
+    if all(map(is_json, line.split(b"\n"))):  # NDJSON already, such as a bulk action with its document
         return line
     raise Rejected("a payload has a line break and is not JSON; push it as a str, or use body='raw'")
 
 
 def _element(payload: Any) -> bytes:
     if not isinstance(payload, bytes):
-        return _json(payload)
-    if not _is_json(payload):
+        return to_json(payload)
+    if not is_json(payload):
         raise Rejected("a bytes payload is not one JSON value; push it as a str, or use body='raw'")
     return payload
 
 
-def _is_json(data: bytes) -> bool:
+def is_json(data: bytes) -> bool:
     try:
         _check(data)
     except (msgspec.DecodeError, ValueError, RecursionError):
@@ -69,7 +80,7 @@ def _is_json(data: bytes) -> bool:
     return True
 
 
-def _json(value: Any) -> bytes:
+def to_json(value: Any) -> bytes:
     try:
         try:
             return _encode(value)

@@ -1,38 +1,35 @@
-"""One URL to POST to: its connections, TLS, proxy and credentials."""
+"""One URL to POST to: its connections, TLS and credentials."""
 
 import os
 import ssl
-import urllib.request
 import zlib
-from base64 import b64encode
 from collections.abc import Mapping
-from typing import Any, Literal
-from urllib.parse import unquote_to_bytes
+from typing import Literal
 
 import urllib3
 from msgspec import Struct
-from urllib3.exceptions import HTTPError, LocationParseError, NewConnectionError
-from urllib3.util import Url, parse_url
+from urllib3.exceptions import HTTPError, NewConnectionError, ReadTimeoutError
 
 from spillq import ConfigError, Unavailable
+from spillq._delivery.outcomes import TimedOut, as_hint
 from spillq._delivery.scrubbing import scrub
 from spillq._settings import PathLike
+from spillq.http._deadline import Deadline, heed_deadlines
 from spillq.http._headers import masked
+from spillq.http._proxies import checked_proxy, pool_through, proxy_from_environment
+from spillq.http._urls import basic_auth, checked_url
 
 Compression = Literal["gzip", "deflate"]
+TlsFiles = tuple[PathLike | None, PathLike | None, PathLike | None]  # as `tls_context` takes them
 
-MAX_ANSWER_BYTES = 64 << 10
+MAX_ANSWER_BYTES = 16 << 20  # a bulk answer has some hundred bytes for each item
 
-_PIECE = 64 << 10  # the time-out applies to each piece, so a slow link can still carry a large body
+_READ = 64 << 10
 _KEPT_CONNECTIONS = 32
 
 
-class TimedOut(Unavailable):
-    """The destination took the request, or part of it, and gave no answer in time."""
-
-
 class Response(Struct, frozen=True):
-    """A server's answer. `body` is its first 64 KiB, and `headers` ignores case."""
+    """A server's answer. `body` is its first 16 MiB, and `headers` ignores case."""
 
     status: int
     headers: Mapping[str, str]
@@ -41,32 +38,6 @@ class Response(Struct, frozen=True):
 
 def compress(body: bytes, compression: Compression) -> bytes:
     return zlib.compress(body, level=1, wbits=31 if compression == "gzip" else 15)
-
-
-def checked_url(name: str, url: str) -> Url:
-    try:
-        parsed = parse_url(url)
-    except (LocationParseError, TypeError):
-        parsed = Url()
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        shown = scrub(url).rpartition("@")[2]
-        raise ConfigError(f"{name} cannot be {shown!r}: expected a URL like https://host:port/path")
-    return parsed
-
-
-def _basic(header: str, url: Url) -> dict[str, str]:
-    if not url.auth:
-        return {}
-    user, _, password = url.auth.partition(":")
-    return {header: "Basic " + b64encode(unquote_to_bytes(f"{user}:{password}")).decode()}
-
-
-def _proxy_from_environment(url: Url) -> str | None:
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme or "") or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(url.netloc or ""):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def tls_context(
@@ -89,57 +60,79 @@ class Endpoint:
     """Thread-safe. It follows no redirect and retries nothing: that is the forwarder's job."""
 
     def __init__(
-        self, url: str, *, timeout: float | None, tls: ssl.SSLContext | None, proxy: str | bool = True
+        self,
+        url: str,
+        *,
+        timeout: float | None,
+        tls: ssl.SSLContext | TlsFiles | None = None,
+        proxy: str | bool = True,
     ) -> None:
         parsed = checked_url("the URL", url)
         self._url = parsed._replace(auth=None, fragment=None).url
-        self._headers = {"user-agent": "spillq", **_basic("authorization", parsed)}
-        self._options: dict[str, Any] = {"timeout": timeout, "retries": False, "maxsize": _KEPT_CONNECTIONS}
-        if tls:
-            self._options["ssl_context"] = tls
-        if proxy_url := _proxy_from_environment(parsed) if proxy is True else proxy:
-            via = checked_url("the proxy", proxy_url)
-            self._options["proxy_url"] = via._replace(auth=None).url
-            self._options["proxy_headers"] = _basic("proxy-authorization", via)
+        self._headers = {"user-agent": "spillq", **basic_auth("authorization", parsed)}
+        self._timeout, self._tls = timeout, tls
+        self._context()
+        if proxy and proxy is not True:  # the environment's must not keep the program from starting
+            checked_proxy(proxy)
+        self._proxy = proxy_from_environment(parsed) if proxy is True else proxy or None
         self._pools: dict[int, urllib3.PoolManager] = {}
         self.origin = f"{parsed.scheme}://{parsed.netloc}"  # a path or a query may hold a secret
+
+    def _context(self) -> ssl.SSLContext | None:
+        if isinstance(self._tls, tuple):
+            return tls_context(*self._tls) if any(self._tls) else None
+        return self._tls
 
     def _pool(self) -> urllib3.PoolManager:
         """Connections are per process: a forked child must not talk on its parent's sockets."""
         if (pool := self._pools.get(os.getpid())) is None:
-            kind = urllib3.ProxyManager if "proxy_url" in self._options else urllib3.PoolManager
-            pool = kind(**self._options)
+            options = {"timeout": self._timeout, "retries": False, "maxsize": _KEPT_CONNECTIONS}
+            try:
+                pool = heed_deadlines(pool_through(self._proxy, ssl_context=self._context(), **options))
+            except ConfigError as error:  # as while a certificate is being replaced
+                raise Unavailable(error) from None
             self._pools = {os.getpid(): pool}
         return pool
 
     def post(self, body: bytes, headers: Mapping[str, str]) -> Response:
         """Return the answer, whatever its status, or raise Unavailable. Header names are lower-case."""
         headers = {**self._headers, **headers, "content-length": str(len(body))}
-        view = memoryview(body)
-        pieces: Any = [view[start : start + _PIECE] for start in range(0, len(body), _PIECE)]
+        pool, deadline = self._pool(), Deadline(self._timeout, body)
+        options = {"headers": headers, "body": deadline.pieces(), "preload_content": False}
         try:
-            answer = self._pool().urlopen(
-                "POST", self._url, body=pieces, headers=headers, redirect=False, preload_content=False
-            )
+            with deadline:
+                answer = pool.urlopen("POST", self._url, redirect=False, **options)
+                content = _read(answer)
         except (HTTPError, OSError) as error:
-            slow = isinstance(error, urllib3.exceptions.ReadTimeoutError)
-            cause = error.__cause__ if isinstance(error, NewConnectionError) else error
-            raise (TimedOut if slow else Unavailable)(scrub(f"{self.origin}: {cause}")) from error
-        content = _read(answer)
+            raise self._failure(error, connected=deadline.connected) from error
         if answer.status >= 300:
             content = masked(content, headers.items())
         return Response(answer.status, answer.headers, content)
 
+    def _failure(self, error: Exception, *, connected: bool) -> Unavailable:
+        cause = error.__cause__ if isinstance(error, NewConnectionError) else None
+        reason = scrub(f"{self.origin}: {cause or error}")
+        if not connected:
+            return Unavailable(reason)
+        slow = any(isinstance(it, ReadTimeoutError | TimeoutError) for it in (error, *error.args))
+        return TimedOut(reason) if slow else as_hint(Unavailable(reason))
+
     def close(self) -> None:
+        """The next request looks the host up, reads the TLS files and connects afresh."""
         self._pools = {}  # urllib3 closes a pool's sockets once nothing uses it
 
 
 def _read(answer: urllib3.BaseHTTPResponse) -> bytes:
+    content = bytearray()
     try:
-        content = answer.read(MAX_ANSWER_BYTES)
+        while len(content) < MAX_ANSWER_BYTES and (piece := answer.read1(_READ, decode_content=True)):
+            content += piece
     except (HTTPError, OSError):
-        content = b""  # the status has arrived, and it decides
-    if not answer.isclosed():  # type: ignore[attr-defined]
-        answer.close()
-    answer.release_conn()
-    return content
+        # The status has arrived, and it decides, unless the rest could have named items that failed.
+        if answer.status < 300 and (content[:1] == b"{" or "json" in answer.headers.get("content-type", "")):
+            raise
+    finally:
+        if not answer.isclosed():  # type: ignore[attr-defined]
+            answer.close()
+        answer.release_conn()
+    return bytes(content)

@@ -2,17 +2,22 @@
 
 import ssl
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Self
 
-from spillq import Batch, ConfigError, Rejected, Unauthorized, Unavailable
+from spillq import Batch, ConfigError, DeliveryError, Rejected, Unauthorized, Unavailable
 from spillq._delivery.batch import ack_part
+from spillq._delivery.destinations import Destination
 from spillq._settings import Duration, PathLike, above_zero, checked, one_of
 from spillq._units import parse_duration
-from spillq.http import _bodies
+from spillq.http import _bodies, _elasticsearch, _influx, _loki
 from spillq.http._bodies import BodyFormat
-from spillq.http._endpoint import Compression, Endpoint, Response, compress, tls_context
+from spillq.http._endpoint import Compression, Endpoint, Response, compress
 from spillq.http._headers import checked_headers, is_header_value
+from spillq.http._items import Request, settle
 from spillq.http._rules import PRESETS, PresetName, Rules
+
+Body = Callable[[Batch[Any]], bytes | str]
 
 
 class HttpSender:
@@ -25,10 +30,11 @@ class HttpSender:
         self,
         url: str,
         *,
-        body: BodyFormat | None = None,
+        body: BodyFormat | Body | None = None,
         rules: PresetName | Rules = "http",
         headers: Mapping[str, str] | Callable[[], Mapping[str, str]] | None = None,
         attr_headers: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
         compression: Compression | None = None,
         timeout: Duration = 10,
         proxy: str | bool = True,
@@ -41,12 +47,18 @@ class HttpSender:
             checked("rules", rules, one_of(PresetName))
         preset = PRESETS["http"]._replace(rules=rules) if callable(rules) else PRESETS[rules]
         self._rules = preset.rules
+        self._settles_items = not callable(rules)
         self._body = body or preset.body
-        checked("body", self._body, one_of(BodyFormat))
-        self._headers = {"content-type": _bodies.CONTENT_TYPES[self._body], **preset.headers}
+        if not callable(self._body):
+            checked("body", self._body, one_of(BodyFormat))
+        if labels and self._body != "loki":
+            raise ConfigError("labels are for Loki's body format: give rules='loki', and no other body")
+        self._labels = _loki.checked_labels(labels or {})
+        content_type = _bodies.CONTENT_TYPES[preset.body if callable(self._body) else self._body]
+        self._headers = {"content-type": content_type, **preset.headers}
         self._fresh_headers = headers if callable(headers) else None
-        if headers is not None and not callable(headers):
-            self._headers |= checked_headers(headers)
+        given = {} if headers is None or callable(headers) else checked_headers(headers)
+        self._headers |= given
         self._attr_headers = {attr: name.lower() for attr, name in (attr_headers or {}).items()}
         checked_headers(dict.fromkeys(self._attr_headers.values(), ""))
         if compression is not None:
@@ -56,22 +68,47 @@ class HttpSender:
             if encoding := self._headers.get("content-encoding"):
                 raise ConfigError(f"compression cannot be {compression!r}: payloads are {encoding} already")
             self._headers["content-encoding"] = self._compression
-        if ca_file or client_certificate_file or client_key_file:
-            if ssl_context:
-                raise ConfigError(
-                    "ssl_context and TLS files were both given; load the files into the context"
-                )
-            ssl_context = tls_context(ca_file, client_certificate_file, client_key_file)
+        files = ca_file, client_certificate_file, client_key_file
+        if ssl_context and any(files):
+            raise ConfigError("ssl_context and TLS files were both given; load the files into the context")
         seconds = checked("timeout", timeout, above_zero(parse_duration))
-        self._endpoint = Endpoint(url, timeout=seconds, tls=ssl_context, proxy=proxy)
+        self._endpoint = Endpoint(url, timeout=seconds, tls=ssl_context or files, proxy=proxy)
+        self._tick = _influx.tick_of(url) if self._body == "influx" else 1
+        self.destination = Destination.at(url, given)
 
     def __call__(self, batch: Batch[Any]) -> None:
         headers = self._headers_for(batch)
         if self._body == "raw":
             self._post_each(batch, headers)
-        else:
-            encode = _bodies.ndjson if self._body == "ndjson" else _bodies.json_array
-            self._post(encode(batch.payloads), batch.id, headers)
+            return
+        request = self._request_for(batch)
+        self._post(request.body, batch.id, headers, partial(self._settle, batch, request))
+
+    def _request_for(self, batch: Batch[Any]) -> Request:
+        match self._body:
+            case "ndjson":
+                body = _bodies.ndjson(batch.payloads)
+            case "json":
+                body = _bodies.json_array(batch.payloads)
+            case "elasticsearch":
+                return _elasticsearch.request_for(batch.entries)
+            case "loki":
+                attrs = {name: it for name, it in batch.attrs.items() if name not in self._attr_headers}
+                return _loki.request_for(batch.entries, self._labels | attrs)
+            case "influx":
+                return _influx.request_for(batch.entries, self._tick)
+            case function:
+                assert callable(function)
+                if not isinstance(made := function(batch), bytes | bytearray | str):
+                    raise Unavailable(f"the body function returned a {type(made).__name__}, not bytes or str")
+                body = made.encode() if isinstance(made, str) else bytes(made)
+        return Request(body, partial(_elasticsearch.failed_entries, range(len(batch))))
+
+    def _settle(
+        self, batch: Batch[Any], request: Request, response: Response, error: DeliveryError
+    ) -> DeliveryError | None:
+        failures = request.failed_entries(response) if self._settles_items else None
+        return settle(batch, failures) if failures else error
 
     def _post_each(self, batch: Batch[Any], headers: dict[str, str]) -> None:
         for index, entry in enumerate(batch.entries):
@@ -104,12 +141,23 @@ class HttpSender:
             headers["spillq-lost-entries"] = str(batch.lost.entries)
         return headers
 
-    def _post(self, body: bytes, key: str, headers: dict[str, str]) -> None:
+    def _post(
+        self,
+        body: bytes,
+        key: str,
+        headers: dict[str, str],
+        narrow: Callable[[Response, DeliveryError], DeliveryError | None] = lambda _, error: error,
+    ) -> None:
+        """`narrow` may settle what a failure's answer names, and returns the error of the rest."""
         if self._compression:
             body = compress(body, self._compression)
-        response = self._endpoint.post(body, {**headers, "idempotency-key": key})
-        if error := self._rules(response) or _redirect(response):
-            raise error
+        try:
+            response = self._endpoint.post(body, {**headers, "idempotency-key": key})
+            if (error := self._rules(response) or _redirect(response)) and (error := narrow(response, error)):
+                raise error
+        except Exception:
+            self._endpoint.close()  # the connection, its address or a TLS file may have gone stale
+            raise
 
     def close(self) -> None:
         """Close idle connections. A later send opens new ones."""

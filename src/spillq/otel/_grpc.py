@@ -1,6 +1,7 @@
 """OTLP over gRPC."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from google.rpc.status_pb2 import Status
 from grpc import StatusCode
 
 from spillq import BatchTooLarge, ConfigError, DeliveryError, Rejected, Unauthorized, Unavailable
-from spillq.http._endpoint import TimedOut, tls_context
+from spillq._delivery.outcomes import TimedOut, as_hint, inferred
+from spillq.http._endpoint import tls_context
 from spillq.http._headers import masked_text
 from spillq.otel._options import Options
 
@@ -33,6 +35,16 @@ _SETUP_FAULTS = {
 }
 _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 _CODES_VARIABLE = "OTEL_PYTHON_EXPORTER_OTLP_GRPC_RETRYABLE_ERROR_CODES"
+_NO_CONNECTION = re.compile(r"(?i)failed to connect|resolution failed|errors? resolving")
+
+
+class _Link:
+    """A channel and its calls. Closing it would cancel them, so the last one closes a stale channel."""
+
+    def __init__(self, channel: Any) -> None:
+        self.channel = channel
+        self.calls: set[object] = set()
+        self.is_stale = False
 
 
 class GrpcTransport:
@@ -44,53 +56,66 @@ class GrpcTransport:
         url = urlsplit(options.endpoint)
         is_url = url.scheme in ("http", "https", "grpc", "grpcs", "tls") and url.netloc
         self._target = url.netloc.rpartition("@")[2] if is_url else options.endpoint
-        self._credentials = None if _is_insecure(options, url.scheme) else _credentials(options)
+        self._is_secure = not _is_insecure(options, url.scheme)
+        if self._is_secure:
+            _credentials(options)
         self._channel_options = {
             "grpc.primary_user_agent": "spillq",
             "grpc.use_local_subchannel_pool": 1,  # or a new channel would inherit the old one's back-off
             **dict(options.given.channel_options or ()),
         }
         # By process, and made on first use. A parent's stays here untouched: closing it in a child can hang.
-        self._channels: dict[int, Any] = {}
+        self._links: dict[int, _Link] = {}
 
-    def _channel(self) -> Any:
-        if (channel := self._channels.get(os.getpid())) is None:
+    def _link(self) -> _Link:
+        if (link := self._links.get(os.getpid())) is None or link.is_stale:
             settings = list(self._channel_options.items()), _COMPRESSIONS[self._options.compression]
-            if self._credentials:
-                channel = grpc.secure_channel(self._target, self._credentials, *settings)
-            else:
+            if not self._is_secure:
                 channel = grpc.insecure_channel(self._target, *settings)
-            self._channels[os.getpid()] = channel
-        return channel
+            else:
+                try:
+                    channel = grpc.secure_channel(self._target, _credentials(self._options), *settings)
+                except (ConfigError, OSError) as error:  # as while a certificate is being replaced
+                    raise Unavailable(error) from None
+            link = self._links[os.getpid()] = _Link(channel)
+        return link
 
     def send(self, request: bytes) -> bytes:
         """Return the body of a successful answer, or raise a DeliveryError."""
-        call = self._channel().unary_unary(self._method)
+        link, token = self._link(), object()
+        link.calls.add(token)
         try:
+            call = link.channel.unary_unary(self._method)
             answer: bytes = call(request, timeout=self._options.timeout, metadata=self._metadata)
         except grpc.RpcError as error:
-            if error.code() in (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED):
-                # gRPC would wait up to two minutes to reconnect. The forwarder sets the pace instead.
-                self.close()
+            # gRPC would keep its peer and its certificates, and wait up to two minutes to reconnect.
+            link.is_stale = True
             raise self._verdict(error) from None
+        finally:
+            link.calls.discard(token)
+            if link.is_stale and not link.calls:
+                link.channel.close()
         return answer
 
     def _verdict(self, error: Any) -> DeliveryError:
         code, delay = error.code(), _retry_delay(error)
         details = masked_text(error.details() or "", self._metadata)
-        reason = f"gRPC {code.name}"
+        reason, said = f"gRPC {code.name}", (code.name, details)
         if code in self._retryable or (code is StatusCode.RESOURCE_EXHAUSTED and delay is not None):
-            kind = TimedOut if code is StatusCode.DEADLINE_EXCEEDED else Unavailable
-            return kind(f"{reason}: {details}", delay)
+            is_slow = code is StatusCode.DEADLINE_EXCEEDED and delay is None
+            outage = (TimedOut if is_slow else Unavailable)(f"{reason}: {details}", delay)
+            outage.status, outage.problem = said
+            is_throttled = code is StatusCode.RESOURCE_EXHAUSTED
+            return outage if is_throttled or _NO_CONNECTION.search(details) else as_hint(outage)
         if code in _SETUP_FAULTS:
-            return Unauthorized(f"{reason}: check the endpoint and the credentials")
+            return inferred(Unauthorized, f"{reason}: check the endpoint and the credentials", *said)
         if code is StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-            return BatchTooLarge(f"{reason}: {details}")
-        return Rejected(reason, code.name, details)
+            return inferred(BatchTooLarge, f"{reason}: {details}", *said)
+        return inferred(Rejected, reason, *said)
 
     def close(self) -> None:
-        if channel := self._channels.pop(os.getpid(), None):
-            channel.close()
+        if link := self._links.pop(os.getpid(), None):
+            link.channel.close()
 
 
 def _is_insecure(options: Options, scheme: str) -> bool:

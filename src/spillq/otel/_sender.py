@@ -13,7 +13,8 @@ from opentelemetry import context, trace
 from spillq import Batch
 from spillq._clock import Throttle
 from spillq._delivery.batch import ack_part
-from spillq.http._endpoint import TimedOut
+from spillq._delivery.destinations import Destination
+from spillq._delivery.outcomes import TimedOut
 from spillq.http._headers import masked_text
 from spillq.otel._http import HttpTransport
 from spillq.otel._options import Options
@@ -51,6 +52,7 @@ class OtlpSender:
             self.transport = GrpcTransport(options)
         else:
             self.transport = HttpTransport(options)
+        self.destination = Destination.at(options.endpoint, options.headers)
         self.sending_since: float | None = None
         self.refused_events = {"receiver": 0, "encoder": 0}
         self._most_bytes = math.inf
