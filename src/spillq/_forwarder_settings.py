@@ -23,6 +23,12 @@ def _concurrency(value: object) -> int:
     return count
 
 
+def _name(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("expected a name")
+    return value
+
+
 class ForwarderSettings(Struct, frozen=True, kw_only=True):
     """The settings in force for one forwarder. Sizes are bytes and durations are seconds."""
 
@@ -59,6 +65,10 @@ class ForwarderSettings(Struct, frozen=True, kw_only=True):
         float, Rule(parse_duration, "How long closing, or the program's exit, may spend on delivery.")
     ] = 5.0
     history: Annotated[int, Rule(parse_count, "How many recent sends `status()` lists.")] = 0
+    destination: Annotated[
+        str | None,
+        Rule(optional(_name), "A name for where `send` delivers. It is compared in place of the URL."),
+    ] = None
 
 
 class ForwarderOptions(TypedDict, total=False):
@@ -77,3 +87,4 @@ class ForwarderOptions(TypedDict, total=False):
     auth_probe_interval: Duration
     close_timeout: Duration
     history: int
+    destination: str | None

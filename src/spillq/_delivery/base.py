@@ -14,7 +14,9 @@ from spillq._buffer import Consumer, RetryBuffer, Steps, lifetime
 from spillq._clock import Clock
 from spillq._config import ConfigSource, arguments_from, resolve
 from spillq._delivery.batch import BatchBase
+from spillq._delivery.claims import Claim
 from spillq._delivery.classify import Classifier, Judge
+from spillq._delivery.destinations import Destination
 from spillq._delivery.dispatcher import Dispatcher, Flight, Wait
 from spillq._delivery.futures import Receipt
 from spillq._delivery.outcomes import SENDING
@@ -68,6 +70,7 @@ class ForwarderBase(ABC, Generic[T]):
         self._on_dead_letter = on_dead_letter
         self._random = random
         self._callback_failed = False
+        self._claim: Claim | None = None
 
     @classmethod
     def from_config(cls, source: ConfigSource, buffer: Any, send: Any, **overrides: Any) -> Self:
@@ -92,6 +95,9 @@ class ForwarderBase(ABC, Generic[T]):
         self._slots: dict[int, None] = dict.fromkeys(range(self.settings.concurrency))  # live senders
         self._busy: dict[object, None] = {}  # whoever is between taking a notification and having made it
         self._deadline = math.inf  # in real time
+        if not self._claim:  # a forked child has its parent's
+            destination = Destination.of(self._send, self.settings.destination)
+            self._claim = Claim(self, self._consumer.buffer, destination)
 
     @property
     def closed(self) -> bool:
@@ -153,6 +159,7 @@ class ForwarderBase(ABC, Generic[T]):
         try:
             await self._tell()
         finally:
+            give_up_lane(self)
             self._slots.pop(slot, None)
             self._wake_watchers()
 
@@ -300,6 +307,12 @@ def next_send_at(forwarder: ForwarderBase[Any]) -> float:
         return min(dispatcher.ready_at(), consumer.next_due())
 
     return consumer.call(look)
+
+
+def give_up_lane(forwarder: ForwarderBase[Any]) -> None:
+    """Let another destination have it."""
+    if forwarder._claim:
+        forwarder._claim.release()
 
 
 def clock_of(user: ForwarderBase[Any] | BatchBase[Any]) -> Clock:
