@@ -5,14 +5,18 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import date
 from itertools import islice
 from typing import Any
 
 from spillq import BufferClosed, ConfigError, EntryTooLarge, Forwarder, RetryBuffer, SpillqError
+from spillq._config import resolve
+from spillq._delivery.base import give_up_lane
+from spillq._delivery.destinations import Destination
 from spillq._delivery.outcomes import SENDING
-from spillq._forwarder_settings import ForwarderOptions
+from spillq._forwarder_settings import ForwarderOptions, ForwarderSettings
+from spillq._inspect.side_lanes import own_lane
 
 __all__ = ["BufferHandler"]
 
@@ -22,6 +26,8 @@ MAX_VALUES = 10_000  # in all the extras of one record
 _STANDARD = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))) | {"message", "asctime"}
 _SCALARS = frozenset({str, int, bool, type(None)})
 _PLAIN_FORMATTER = logging.Formatter()
+
+_outdated: "weakref.WeakSet[Forwarder[Any]]" = weakref.WeakSet()  # of handlers that `dictConfig` has closed
 
 
 class _Thread(threading.local):
@@ -63,8 +69,14 @@ class BufferHandler(logging.Handler):
         self._ignored = tuple(f"{name}." for name in ("spillq", *names))
         self._thread = _Thread()
         super().__init__(level)
-        self.buffer: RetryBuffer[Any] = RetryBuffer(**settings) if buffer is None else buffer
-        self.forwarder = Forwarder(self.buffer, send, **forwarding) if send else None
+        for earlier in list(_outdated) if send and _is_reconfiguring() else ():
+            give_up_lane(earlier)  # this may be its successor, with a corrected URL
+        with ExitStack() as choice:
+            if send and buffer is None:
+                destination = Destination.of(send, resolve(ForwarderSettings, forwarding).destination)
+                settings["name"] = choice.enter_context(own_lane(settings, destination))
+            self.buffer: RetryBuffer[Any] = RetryBuffer(**settings) if buffer is None else buffer
+            self.forwarder = Forwarder(self.buffer, send, **forwarding) if send else None
         limits = self.buffer.settings
         may_refuse = limits.when_full != "drop_oldest" or limits.sync_interval == 0
         self._push = self.buffer.offer if may_refuse else self.buffer.push
@@ -145,6 +157,8 @@ class BufferHandler(logging.Handler):
         """Deliver what a healthy destination takes, and close what this handler opened."""
         if not _is_reconfiguring():
             _close(self._owned)
+        elif self._owned and self.forwarder:
+            _outdated.add(self.forwarder)
         super().close()
 
 

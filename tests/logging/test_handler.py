@@ -179,3 +179,21 @@ def test_bad_arguments_are_named(buffer, tmp_path):
     ]:
         with pytest.raises(ConfigError, match=named):
             BufferHandler(**arguments)
+
+
+RECONFIGURED = """
+import gc, logging.config, sys
+directory, url = sys.argv[1:]
+for path in "/typo", "/right":
+    handler = {"class": "spillq.logging.BufferHandler", "directory": directory, "url": url + path}
+    logging.config.dictConfig({"version": 1, "handlers": {"q": handler}, "root": {"handlers": ["q"]}})
+    logging.warning("logged for " + path)
+gc.collect()
+sys.stdin.read()
+"""
+
+
+def test_a_second_dict_config_can_correct_the_url(server, tmp_path):
+    server.answer = lambda request: 200 if request.path == "/right" else 404
+    with subprocess.Popen([sys.executable, "-c", RECONFIGURED, tmp_path, server.url], stdin=subprocess.PIPE):
+        eventually(lambda: any(b"logged for /typo" in request.body for request in server.accepted))

@@ -1,5 +1,7 @@
 import logging
 import os
+import subprocess
+import sys
 import time
 
 import grpc
@@ -23,9 +25,11 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from spillq import ConfigError, DropReason, RetryBuffer
+from spillq._delivery.outcomes import Blame, DeliveryError, TimedOut
 from spillq._inspect import inspect
 from spillq.otel import BufferedLogExporter, BufferedMetricExporter
 from spillq.otel._directory import default_directory
+from spillq.otel._grpc import GrpcTransport
 from spillq.otel._options import Connection, Options
 from spillq.otel._signals import TRACES
 from tests.http.server import make_certificate, stored_bytes
@@ -179,6 +183,71 @@ def test_grpc_codes_follow_the_specification(export_to):
             assert exporter.forwarder.drain(20)
     assert receiver.names() == retried + kept
     assert [dead.status for dead in exporter.buffer.dead_letters] == final
+
+
+def test_a_grpc_code_is_only_a_hint():
+    def failure():
+        with pytest.raises(DeliveryError) as raised:
+            transport.send(b"")
+        return raised.value
+
+    with GrpcReceiver() as receiver:
+        transport = GrpcTransport(Options(TRACES, Connection(endpoint=receiver.url, protocol="grpc")))
+        assert failure().blame is Blame.NONE
+        codes = [code for code in grpc.StatusCode if code is not grpc.StatusCode.OK]
+        receiver.start().script += [(code, "why", ()) for code in codes]
+        errors = {code.name: failure() for code in codes}
+    assert all(Blame.NONE < error.blame < Blame.CERTAIN for error in errors.values())
+    assert all((error.status, error.problem) == (name, "why") for name, error in errors.items())
+    assert isinstance(errors["DEADLINE_EXCEEDED"], TimedOut)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_the_try_after_a_failure_reads_the_certificates_again(protocol, export_to, tmp_path):
+    ours = make_certificate(tmp_path / "ours.pem")
+    files = dict.fromkeys(("certificate_file", "client_certificate_file", "client_key_file"), ours)
+    with receiver_for(protocol, make_certificate(tmp_path / "theirs.pem")).start() as receiver:
+        url = receiver.url + "/v1/traces" * (protocol != "grpc")
+        exporter = export_to(endpoint=url, protocol=protocol, **files)
+        exporter.export(spans("a"))
+        assert not exporter.force_flush()
+        (tmp_path / "theirs.pem").replace(ours)
+        assert exporter.forwarder.drain(10)
+    assert receiver.names() == ["a"]
+
+
+@pytest.mark.parametrize("session", [None, requests.Session()])
+def test_the_try_after_a_failure_has_a_new_connection(server, export_to, session):
+    server.answer = lambda request: 503 if request.peer == server.requests[0].peer else 200
+    exporter = export_to(endpoint=server.url, session=session)
+    exporter.export(spans("a"))
+    assert exporter.forwarder.drain(10)
+    assert len(server.accepted) == 1
+
+
+OTHER_PROCESS = """
+import sys, spillq, spillq.http
+buffer = spillq.RetryBuffer(sys.argv[1], name="traces")
+spillq.Forwarder(buffer, spillq.http.HttpSender(sys.argv[2]))
+buffer.push(b"theirs")
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def test_an_exporter_starts_beside_another_processs_endpoint_and_leaves_its_backlog(
+    server, export_to, tmp_path, caplog
+):
+    server.answer = lambda request: 503 if request.path == "/theirs" else 200
+    command = [sys.executable, "-c", OTHER_PROCESS, tmp_path / "buffer", server.url + "/theirs"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        export_to(endpoint=server.url).shutdown()
+    exporter = export_to(endpoint=server.url)
+    exporter.export(batch := spans("ours"))
+    assert exporter.force_flush()
+    assert [request.body for request in server.accepted] == [encode_spans(batch).SerializeToString()]
+    assert "spillq replay" in caplog.text
 
 
 def test_deadlines_hold_when_the_receiver_hangs(receiver, export_to, tmp_path):

@@ -1,17 +1,17 @@
 """One signal's buffer and forwarder, and the deadlines of flushing and closing them."""
 
 import math
-import os
 import time
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from spillq import BufferSettings, ConfigError, Forwarder, ForwarderStatus, RetryBuffer, SpillqError
-from spillq._config import arguments_from
+from spillq import BufferSettings, Forwarder, ForwarderStatus, RetryBuffer, SpillqError
+from spillq._config import arguments_from, resolve
+from spillq._delivery.destinations import Destination
 from spillq._delivery.forwarder import drain_unless
-from spillq._forwarder_settings import ForwarderOptions
+from spillq._forwarder_settings import ForwarderOptions, ForwarderSettings
+from spillq._inspect.side_lanes import own_lane
 from spillq._platform import lifecycle
 from spillq._platform.threads import Overdue, within
 from spillq._settings import checked, rules
@@ -26,44 +26,33 @@ _LINGER = 0.2  # seconds; exports that follow each other closely share a request
 _PATIENCE = 2.0  # seconds that closing waits for a receiver that says nothing
 _DELIVERY_SHARE = 0.8  # of a deadline; the rest is for the disk
 
-_open: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
-
 
 class Pipeline:
     def __init__(
         self, options: Options, settings: Mapping[str, Any], most_bytes: int, *, merge: bool
     ) -> None:
-        self._endpoint = options.endpoint
         self.sender = OtlpSender(options)
         storing = {name: value for name, value in settings.items() if name not in _FORWARDER_ARGUMENTS}
         forwarding = {name: value for name, value in settings.items() if name in _FORWARDER_ARGUMENTS}
         storing = _storing(storing, options.signal.name)
-        self._claim_lane(storing)
-        self.buffer: RetryBuffer[bytes] = RetryBuffer(**storing)
         defaults: dict[str, Any] = {"batch_bytes": most_bytes, "linger": _LINGER}
         defaults |= {} if merge else {"batch_entries": 1}
-        try:
-            given = arguments_from(None, "forwarder", forwarding)  # arguments and variables beat our defaults
-            self.forwarder = Forwarder(self.buffer, self.sender, **defaults | given)
-        except BaseException:
-            self.buffer.close()
-            raise
+        given = arguments_from(None, "forwarder", forwarding)  # arguments and variables beat our defaults
+        name = resolve(ForwarderSettings, {"destination": given.get("destination")}).destination
+        with own_lane(storing, Destination.of(self.sender, name), insists=True) as lane:
+            storing["name"] = lane
+            self.buffer: RetryBuffer[bytes] = RetryBuffer(**storing)
+            try:
+                self.forwarder = Forwarder(self.buffer, self.sender, **defaults | given)
+            except BaseException:
+                self.buffer.close()
+                raise
         limits = self.buffer.settings
         self.most_bytes = min(most_bytes, limits.max_memory_bytes // 2, limits.max_disk_bytes // 4)
         self.closed = False
-        _open.add(self)
         # In the forwarder's place: at exit, three signals must not each wait long for a silent receiver.
         lifecycle.unregister(self.forwarder)
         lifecycle.register(self)
-
-    def _claim_lane(self, storing: Mapping[str, Any]) -> None:
-        place = storing.get("store") or os.path.realpath(os.path.expanduser(str(storing["directory"])))
-        self._lane = place, storing["name"]
-        if any(other._lane == self._lane and other._endpoint != self._endpoint for other in list(_open)):
-            raise ConfigError(
-                f"the lane {storing['name']!r} already has an exporter with another endpoint, and each would"
-                " send the other's backlog: give one of them a name=, such as name='backup'"
-            )
 
     def after_fork(self) -> None:
         self.sender.after_fork()
@@ -85,7 +74,6 @@ class Pipeline:
             return
         self.closed = True
         deadline = time.monotonic() + seconds
-        _open.discard(self)
         lifecycle.unregister(self)
         self._deliver(min(seconds * _DELIVERY_SHARE, self.forwarder.settings.close_timeout), _PATIENCE)
         self.forwarder.close(0)
