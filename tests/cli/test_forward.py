@@ -69,7 +69,7 @@ def test_a_line_from_a_slow_pipe_goes_without_waiting_for_more(start, receiver):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_in_an_outage_loses_nothing_and_a_restart_delivers_it(start, receiver, data, log, number):
     receiver.status_for = lambda body: 503
-    process = start("--json")
+    process = start("--json", "--grace", "50ms")
     process.stdin.write(b"one\n")
     eventually(lambda: receiver.headers)
     process.stdin.write(b"two\nthr")
@@ -167,3 +167,76 @@ def test_a_pipe_on_a_full_disk_waits_for_an_endpoint_that_takes_data(mount, star
     process = start("--set", "max_memory_bytes=4MiB")
     process.communicate(b"\n".join(lines))
     assert (process.returncode, receiver.lines) == (0, lines)
+
+
+def test_a_backlog_never_goes_to_another_url(receiver, data, log):
+    def forward(path, content, *options, code=0):
+        return spillq("forward", "--url", receiver.url + path, "-d", data, *options, log(content), code=code)
+
+    receiver.status_for = lambda body: 503
+    forward("a", b"for a", "--wait", "0", code=4)
+    assert "spillq replay" in forward("b", b"for b", "--wait", "0", code=4).stderr
+    receiver.status_for = lambda body: 200
+    assert "spillq replay" in forward("c", b"for c", "--lane", "default", code=2).stderr
+    assert not receiver.lines
+    for path, lines in ("a", [b"for a"]), ("c", []), ("b", [b"for b"]):
+        forward(path, b"")
+        assert receiver.lines == lines
+        receiver.lines.clear()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--url", "{url}other"),
+        ("--timeout", "1s", "--timeout=2s"),
+        ("--lane", "a", "--name", "b"),
+        ("--lane", "a", "--set", "name=b"),
+        ("--set", "linger=0", "--set", "linger=1s"),
+        ("-H", "X-Team: a", "-H", "x-team: b"),
+        ("--label", "job=a"),
+        ("--rules", "loki", "--label", "job=a", "--label", "job=b"),
+    ],
+)
+def test_no_option_is_ignored(receiver, data, log, options):
+    options = [it.format(url=receiver.url) for it in options]
+    result = spillq("forward", "--url", receiver.url, "-d", data, *options, log(b"a"), code=2)
+    assert "twice" in result.stderr or "loki" in result.stderr
+    assert not receiver.headers
+
+
+def test_headers_from_the_variable_and_from_options_are_all_sent(receiver, data, log, monkeypatch):
+    monkeypatch.setenv("SPILLQ_HEADERS", "X-Key: secret\nX-Team: old\n")
+    spillq("forward", "--url", receiver.url, "-d", data, "-H", "x-team: new", log(b"a"))
+    assert (receiver.headers[0]["x-key"], receiver.headers[0]["x-team"]) == ("secret", "new")
+
+
+def test_lines_go_to_loki_with_their_labels(receiver, data, log):
+    bodies = []
+    receiver.status_for = lambda body: bodies.append(json.loads(body)) or 204
+    spillq(
+        "forward", "--url", receiver.url, "-d", data, "--rules", "loki", "--label", "job=a=b", log(b"x\ny")
+    )
+    [stream] = bodies[0]["streams"]
+    assert (stream["stream"], [line for _, line in stream["values"]]) == ({"job": "a=b"}, ["x", "y"])
+
+
+def test_after_a_signal_the_writer_of_a_pipe_can_finish(start, receiver):
+    process = start("--grace", "60s")
+    process.stdin.write(b"running\n")
+    eventually(lambda: receiver.lines)
+    process.terminate()
+    for count in range(2, 5):
+        process.stdin.write(b"stopping\n")
+        eventually(lambda count=count: len(receiver.lines) == count, 5)
+    process.communicate(b"stopped")
+    assert (process.returncode, receiver.lines[-1]) == (0, b"stopped")
+
+
+def test_a_second_signal_ends_the_grace_period(start, receiver):
+    process = start("--grace", "1h")
+    process.stdin.write(b"running\n")
+    eventually(lambda: receiver.lines)
+    process.terminate()
+    process.send_signal(signal.SIGINT)
+    assert process.wait(20) == 0

@@ -61,3 +61,18 @@ def test_a_server_that_refuses_or_is_down_gives_a_message_with_no_password(serve
     for command in (["inspect"], ["dead", "list"], ["dead", "purge"]):
         result = spillq(*command, server.url, code=1)
         assert str(server.port) in result.stderr and "hunter2" not in result.output
+
+
+def test_forward_leaves_another_urls_backlog_on_the_server(server, receiver, tmp_path):
+    def forward(path, content, code):
+        (tmp_path / "input").write_bytes(content)
+        options = "--url", receiver.url + path, "-d", server.url, "--wait", 5 * (not code)
+        spillq("forward", tmp_path / "input", *options, code=code)
+
+    receiver.status_for = lambda body: 503
+    forward("a", b"for a", 4)
+    receiver.status_for = lambda body: 200
+    forward("b", b"for b", 0)
+    assert receiver.lines == [b"for b"]
+    forward("a", b"", 0)
+    assert receiver.lines == [b"for b", b"for a"]

@@ -1,5 +1,6 @@
 """The group of commands, and how their errors reach the user."""
 
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -23,6 +24,12 @@ class _Commands(click.Group):
         command: click.Command = import_module(f"spillq._cli.commands.{cmd_name}").command
         return command
 
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _refuse_repeats(command, click.Context(command, ctx), rest)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings_to_stderr():
@@ -33,6 +40,16 @@ class _Commands(click.Group):
             raise Failure(str(error), Exit.MISTAKE) from error
         except (SpillqError, OSError) as error:
             raise Failure(str(error)) from error
+
+
+def _refuse_repeats(command: click.Command, ctx: click.Context, arguments: list[str]) -> None:
+    """Click would keep the last value, and ignore the others."""
+    with suppress(click.UsageError):  # the command itself reports it
+        given = command.make_parser(ctx).parse_args(list(arguments))[2]
+        for option in given:
+            takes_one = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+            if takes_one and given.count(option) > 1:
+                raise ConfigError(f"{option.opts[0]} was given twice, and only one can apply")
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

@@ -40,7 +40,7 @@ def push_files(buffer: RetryBuffer[bytes], files: tuple[str, ...], stop: Stop) -
             try:
                 with _opened(name) as descriptor:
                     for lines in read_lines(descriptor, LineCutter(shown, longest), stop):
-                        feeder.push(lines)
+                        feeder.push(lines, descriptor)
                         advance(sum(map(len, lines), len(lines)) if sizes else 0)
                     if stop and is_regular(descriptor):
                         raise InterruptedError("it was told to stop")
@@ -69,7 +69,7 @@ class _Feeder:
         self._bypassing = False  # the disk did not take the last lines
         self._throttle = Throttle()
 
-    def push(self, lines: list[bytes]) -> None:
+    def push(self, lines: list[bytes], source: int) -> None:
         """Take them all, or raise BufferFull if there is to be no more waiting."""
         if not self._blocking:
             self._let_sender_catch_up(sum(map(len, lines), len(lines) * ENTRY_OVERHEAD))
@@ -88,7 +88,7 @@ class _Feeder:
                 if disk_is_useless and not in_memory:
                     in_memory = True
                     self._say_once("lines that the disk cannot take are sent from memory", error)
-                elif self._stop or not self._blocking:
+                elif not self._stop.time_left(source) or not self._blocking:
                     raise
                 elif time.monotonic() - began > _QUIET_WAIT:
                     self._say_once("the input waits for the endpoint to take what came before", error)

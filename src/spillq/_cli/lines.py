@@ -77,7 +77,8 @@ def is_regular(file: int | str) -> bool:
 def read_lines(descriptor: int, cutter: LineCutter, stop: Stop) -> Iterator[list[bytes]]:
     """Yield whatever lines have arrived, without waiting for more.
 
-    After a request to stop, a pipe is emptied, since its writer believes that data gone. A file is left.
+    After a request to stop, a file is left. A pipe has its grace period, and is then emptied, since its
+    writer believes that data gone.
     """
     regular, allowance = is_regular(descriptor), _PIPE_CAPACITY
     while not (stop and regular) and allowance > 0 and stop.wait_for(descriptor):
@@ -87,7 +88,7 @@ def read_lines(descriptor: int, cutter: LineCutter, stop: Stop) -> Iterator[list
             continue
         if not data:
             break
-        allowance -= len(data) if stop else 0
+        allowance -= len(data) if not stop.time_left(descriptor) else 0
         yield cutter.feed(data)
     if not (stop and regular):
         yield cutter.finish()

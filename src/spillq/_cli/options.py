@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +46,19 @@ def _key_file(_: click.Context, __: click.Parameter, value: str | None) -> Path 
     return path if isinstance(path, Path) else None
 
 
+def once_each(option: str, pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            raise ConfigError(f"{option} {name} was given twice, and only one can apply")
+    return found
+
+
 def _assignments(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
     if not all("=" in value for value in values):
         raise ConfigError("--set takes NAME=VALUE, as in --set max_disk_bytes=5GiB")
-    return {name.strip().replace("-", "_"): text for name, text in (it.split("=", 1) for it in values)}
+    pairs = (it.split("=", 1) for it in values)
+    return once_each("--set", ((name.strip().replace("-", "_"), text) for name, text in pairs))
 
 
 place_argument = click.argument("place", metavar="DIR_OR_URL", callback=_place)

@@ -1,10 +1,11 @@
 """What `forward` and `replay` share: the endpoint's options, the last delivery, and the account of it."""
 
 import math
+import os
 import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar, get_args
 
 import click
@@ -13,7 +14,7 @@ from msgspec import Struct
 from spillq import ConfigError, Forwarder, ForwarderStatus, StoreError
 from spillq._buffer import overview_of
 from spillq._cli import output
-from spillq._cli.options import DURATION, Parsed
+from spillq._cli.options import DURATION, Parsed, once_each
 from spillq._cli.output import Exit, count
 from spillq._cli.stopping import Stop
 from spillq._delivery.forwarder import drain_unless
@@ -30,15 +31,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 _LEAST_WAIT = 0.1  # seconds, so that the gap between two sends is not taken for a stall
 
 
-class _Header(click.ParamType):  # type: ignore[type-arg]  # it is generic only in newer releases
-    name = "name:value"
-    envvar_list_splitter = "\n"
+def _pairs(option: str, texts: Iterable[str], separator: str) -> Iterator[tuple[str, str]]:
+    for text in texts:
+        name, found, value = text.partition(separator)
+        if not found:  # not shown: it may be a secret
+            raise ConfigError(f"a {option} has no {separator!r}; write it as {option} 'name{separator}value'")
+        yield name.strip(), value.strip()
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        name, colon, text = value.partition(":")
-        if not colon:  # not shown: it may be a secret
-            raise ConfigError("a header has no colon; write it as --header 'Name: value'")
-        return name.strip(), text.strip()
+
+def _headers(texts: Iterable[str]) -> dict[str, str]:
+    return once_each("--header", ((name.lower(), value) for name, value in _pairs("--header", texts, ":")))
 
 
 _OPTIONS = (
@@ -47,13 +49,13 @@ _OPTIONS = (
         "--header",
         "-H",
         "headers",
-        type=_Header(),
+        metavar="NAME:VALUE",
         multiple=True,
-        envvar="SPILLQ_HEADERS",
         help="May be repeated. SPILLQ_HEADERS, one a line, keeps secrets out of the process list.",
     ),
     click.option("--rules", type=click.Choice(get_args(PresetName)), default="http", help="The protocol."),
     click.option("--body", type=click.Choice(get_args(BodyFormat)), help="ndjson, unless the rules say."),
+    click.option("--label", "labels", metavar="NAME=VALUE", multiple=True, help="For Loki; may be repeated."),
     click.option("--compression", type=click.Choice(get_args(Compression)), help="Of each request."),
     click.option("--timeout", type=DURATION, default="10s", help="For each request."),
     click.option("--ca-file", metavar="FILE", help="The certificates to trust, as PEM."),
@@ -74,8 +76,10 @@ def endpoint_options(command: F) -> F:
     return command
 
 
-def sender_for(url: str, headers: tuple[tuple[str, str], ...], **options: Any) -> HttpSender:
-    return HttpSender(url, headers=dict(headers), **options)
+def sender_for(url: str, headers: tuple[str, ...], labels: tuple[str, ...], **options: Any) -> HttpSender:
+    hidden = filter(str.strip, os.environ.get("SPILLQ_HEADERS", "").split("\n"))
+    options["labels"] = once_each("--label", _pairs("--label", labels, "="))
+    return HttpSender(url, headers=_headers(hidden) | _headers(headers), **options)
 
 
 class Account(Struct, kw_only=True):

@@ -1,16 +1,23 @@
 """SIGTERM, SIGHUP and Ctrl-C as a request to stop, which a wait for input also sees."""
 
+import math
 import os
 import select
 import signal
+import stat
+import time
 from typing import Any, Self
+
+_LONGEST_WAIT = 3600.0  # seconds; select takes no infinity
 
 
 class Stop:
     """The handlers only note the signal, so that it never lands in the middle of a push or a close."""
 
-    def __init__(self) -> None:
+    def __init__(self, grace: float = 0.0) -> None:
         self.requests = 0
+        self._grace = grace
+        self._grace_ends = math.inf
 
     def __enter__(self) -> Self:
         self._read_end, self._write_end = os.pipe()
@@ -33,15 +40,25 @@ class Stop:
 
     def _note(self, *_: Any) -> None:
         self.requests += 1
+        self._grace_ends = time.monotonic() + (self._grace if self.requests == 1 else 0)
 
     def __bool__(self) -> bool:
         return self.requests > 0
 
+    def time_left(self, descriptor: int) -> float:
+        """How much longer to read an input. A pipe's writer may be stopping too, and have more to say."""
+        if not self:
+            return math.inf
+        mode = os.fstat(descriptor).st_mode
+        has_writer = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+        return max(self._grace_ends - time.monotonic(), 0) if has_writer else 0
+
     def wait_for(self, descriptor: int) -> bool:
-        """Wait until there is input, or a request to stop. Return whether there is input."""
+        """Wait until there is input, or no time is left. Return whether there is input."""
         while True:
-            ready = select.select([descriptor, self._read_end], [], [], 0 if self else None)[0]
+            left = self.time_left(descriptor)
+            ready = select.select([descriptor, self._read_end], [], [], min(left, _LONGEST_WAIT))[0]
             if self._read_end in ready:
                 os.read(self._read_end, 64)
-            if descriptor in ready or self:
+            if descriptor in ready or not left:
                 return descriptor in ready

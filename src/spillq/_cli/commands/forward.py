@@ -3,26 +3,38 @@
 import hashlib
 import math
 import os
-import shlex
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
-from spillq import BufferSettings, Forwarder, RetryBuffer, SpillqError
+from spillq import BufferSettings, ConfigError, Forwarder, ForwarderSettings, RetryBuffer, SpillqError
+from spillq._buffer import Consumer
 from spillq._cli.feeding import is_at_rest, push_files
-from spillq._cli.options import config_option, given_settings, json_option, key_option, set_option
-from spillq._cli.output import count, warn
+from spillq._cli.options import (
+    DURATION,
+    config_option,
+    given_settings,
+    json_option,
+    key_option,
+    once_each,
+    set_option,
+)
 from spillq._cli.shipping import deliver_and_close, endpoint_options, finish, sender_for
 from spillq._cli.stopping import Stop
 from spillq._config import Given, settings_from, values_of
+from spillq._delivery.destinations import Destination
 from spillq._format.report import decode_report
-from spillq._inspect.lanes import inspect, newest_limits, survey
+from spillq._inspect.lanes import newest_limits, summarize_lane, survey
 from spillq._inspect.place import Place
+from spillq._inspect.side_lanes import own_lane, side_lane, warn_of_stranded
 from spillq._settings import is_url
 from spillq._units import MIB
+
+_SECTION = "destination"  # of a run's report
 
 
 @click.command("forward")
@@ -38,6 +50,9 @@ from spillq._units import MIB
     help="Where the backlog is kept. By default, in your state directory, in one lane for each URL.",
 )
 @click.option("--lane", "--name", "lane", metavar="NAME", help="The lane to use.")
+@click.option(
+    "--grace", type=DURATION, default="10s", help="How long to go on reading a pipe after a signal."
+)
 @key_option
 @config_option
 @set_option
@@ -47,6 +62,7 @@ def command(
     wait: float | None,
     directory: str | None,
     lane: str | None,
+    grace: float,
     key_file: Path | None,
     config: str | None,
     assignments: dict[str, str],
@@ -59,13 +75,13 @@ def command(
     """
     tier = "store" if is_url(directory) else "directory"
     named = {tier: directory, "name": lane, "encryption_key_file": key_file}
-    assignments |= {name: str(it) for name, it in named.items() if it is not None}
-    given = given_settings(config, assignments)
+    pairs = [(name, str(it)) for name, it in named.items() if it is not None]
+    given = given_settings(config, once_each("the setting", (*assignments.items(), *pairs)))
     sender, files = sender_for(**endpoint), files or ("-",)
-    at_rest = all(map(is_at_rest, files))
-    options = _buffer_options(given["buffer"], endpoint["url"], at_rest=at_rest)
-    buffer: RetryBuffer[bytes]
-    with Stop() as stop, sender, RetryBuffer(**options) as buffer:
+    options = _buffer_options(given["buffer"], endpoint["url"], at_rest=all(map(is_at_rest, files)))
+    destination = Destination.of(sender, settings_from(ForwarderSettings, given["forwarder"]).destination)
+    is_named = "name" in given["buffer"]
+    with Stop(grace) as stop, sender, _opened(options, destination, is_named=is_named) as buffer:
         forwarder = Forwarder(buffer, sender, **values_of(given["forwarder"]))
         complete = push_files(buffer, files, stop)
         location = buffer.settings.store or str(buffer.settings.directory)
@@ -80,10 +96,48 @@ def _buffer_options(given: dict[str, Given], url: str, *, at_rest: bool) -> dict
         options = _own_place(url, options)
     if at_rest:  # a file can wait for room, which the program behind a pipe may not be able to
         options.setdefault("when_full", "block")
-    place = options.get("store") or Path(options["directory"]).expanduser()
-    with suppress(SpillqError):  # there is nothing there yet, or opening the buffer will say what is wrong
-        options = _inherited_limits(Place(place), options.get("name", settings.name)) | options
-    return options
+    return {"name": settings.name} | options
+
+
+@contextmanager
+def _opened(
+    options: dict[str, Any], destination: Destination, *, is_named: bool
+) -> Iterator[RetryBuffer[bytes]]:
+    """A buffer on a lane that holds nothing for another URL."""
+    place, wanted = options.get("store") or Path(options["directory"]).expanduser(), options["name"]
+    with own_lane(options, destination, takes_backlog=False) as lane:
+        with suppress(
+            SpillqError
+        ):  # there is nothing there yet, or opening the buffer will say what is wrong
+            if is_url(place):
+                lane = _lane_on_server(Place(place), lane, destination)
+            options = _inherited_limits(Place(place), lane) | options
+        if is_named and lane != wanted and not _has_backlog(Place(place), lane):
+            raise ConfigError(
+                f"the lane {wanted!r} is in use for another URL: choose another --lane, or send its backlog"
+                " with `spillq replay` first"
+            )
+        buffer: RetryBuffer[bytes]
+        options["name"] = lane
+        with RetryBuffer(**options) as buffer:
+            consumer = Consumer(buffer)
+            consumer.call(lambda: consumer.publish(_SECTION, destination.label, urgent=is_url(place)))
+            yield buffer
+
+
+def _lane_on_server(place: Place, lane: str, destination: Destination) -> str:
+    """A server has no claims, so the runs' reports say whom they are for."""
+    with place.reading():
+        reports = filter(None, (decode_report(run.report) for run in survey(place.store, lane)))
+    labels = {report.sections.get(_SECTION) for report in reports}
+    is_taken = any(destination.differs_from(Destination.from_label(label)) for label in labels if label)
+    own = side_lane(lane, destination)
+    return own if is_taken or _has_backlog(place, own) else lane
+
+
+def _has_backlog(place: Place, lane: str) -> bool:
+    with place.reading():
+        return bool(summarize_lane(place.store, lane).entries)
 
 
 def _own_place(url: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -93,12 +147,7 @@ def _own_place(url: str, options: dict[str, Any]) -> dict[str, Any]:
     directory = user_state_path("spillq") / "forward"
     lane = options.get("name") or hashlib.sha256(os.fsencode(url)).hexdigest()[:12]
     with suppress(SpillqError):
-        for other in inspect(directory).lanes:
-            if other.name != lane and other.entries and not other.owners:
-                replay = shlex.join(
-                    ["spillq", "replay", str(directory), "--lane", other.name, "--url", "URL"]
-                )
-                warn(f"an earlier run, for another URL, left {count(other.entries)}. To send: `{replay}`")
+        warn_of_stranded(directory, [name for name in Place(directory).lanes() if name != lane])
     return options | {"directory": directory, "name": lane}
 
 
