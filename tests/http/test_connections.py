@@ -92,6 +92,13 @@ def test_only_a_request_that_began_can_point_at_its_entries(listen):
     assert (refused.value.blame, broken.value.blame) == (Blame.NONE, Blame.UNLIKELY)
 
 
+@pytest.mark.parametrize("answer", [b"", b"ok", b"x" * 200_000], ids=len)
+def test_a_connection_that_works_is_kept(server, answer):
+    server.answer = lambda request: (200, {}, answer)
+    deliver(HttpSender(server.url), [b"a", b"b", b"c"], batch_entries=1)
+    assert len({request.peer for request in server.requests}) == 1
+
+
 @pytest.mark.parametrize("status", [400, 401, 404, 503])
 def test_the_try_after_a_failure_has_a_new_connection(server, status):
     server.answer = lambda request: status if request.peer == server.requests[0].peer else 200

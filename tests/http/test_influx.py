@@ -1,8 +1,6 @@
 """InfluxDB's rules, against a real InfluxDB 1, behind a server that notes what is sent."""
 
 import json
-import shutil
-import subprocess
 import time
 from collections import Counter
 
@@ -11,28 +9,16 @@ import urllib3
 
 from spillq import ConfigError
 from spillq.http import HttpSender
+from tests.clients.programs import influxdb
 from tests.http.test_sender import deliver
-from tests.prometheus.programs import answers, free_port
-from tests.support import eventually
 
 NOW = int(time.time()) // 3600 * 3600
 
 
 @pytest.fixture(scope="module")
 def influxd(tmp_path_factory):
-    if not shutil.which("influxd"):
-        pytest.skip("needs the influxd program (Debian: apt-get install influxdb)")
-    home, address = tmp_path_factory.mktemp("influx"), f"127.0.0.1:{free_port()}"
-    (home / "config").write_text(
-        f'reporting-enabled = false\nbind-address = "127.0.0.1:{free_port()}"\n[meta]\ndir = "meta"\n'
-        f'[data]\ndir = "data"\nwal-dir = "wal"\n[http]\nbind-address = "{address}"\n'
-    )
-    with subprocess.Popen(["influxd", "-config", "config"], cwd=home, stderr=subprocess.DEVNULL) as process:
-        try:
-            eventually(lambda: answers(f"http://{address}/query?q=show+databases"), timeout=60)
-            yield f"http://{address}"
-        finally:
-            process.kill()
+    with influxdb(tmp_path_factory.mktemp("influx")) as program:
+        yield f"http://127.0.0.1:{program.port}"
 
 
 @pytest.fixture

@@ -35,7 +35,8 @@ def _pairs(option: str, texts: Iterable[str], separator: str) -> Iterator[tuple[
     for text in texts:
         name, found, value = text.partition(separator)
         if not found:  # not shown: it may be a secret
-            raise ConfigError(f"a {option} has no {separator!r}; write it as {option} 'name{separator}value'")
+            missing = "colon" if separator == ":" else "equals sign"
+            raise ConfigError(f"a {option} has no {missing}; write it as {option} 'name{separator}value'")
         yield name.strip(), value.strip()
 
 
