@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from spillq._records import Order
 from spillq._settings import Duration, Rule, Size, above_zero, one_of, optional
-from spillq._units import MIB, parse_count, parse_duration, parse_number, parse_size
+from spillq._units import MIB, parse_count, parse_duration, parse_number, parse_size, parse_switch
 
 _MOST_CONCURRENCY = 256
 
@@ -45,6 +45,9 @@ class ForwarderSettings(Struct, frozen=True, kw_only=True):
     disk_share: Annotated[
         float, Rule(_disk_share, "Under `memory_first`, the least share of batches that start on disk.")
     ] = 0.25
+    partitions: Annotated[
+        bool, Rule(parse_switch, "Whether entries with different attrs may overtake each other.")
+    ] = True
     concurrency: Annotated[
         int, Rule(_concurrency, "How many sends may run at once. Above 1, batches can arrive out of order.")
     ] = 1
@@ -79,6 +82,7 @@ class ForwarderOptions(TypedDict, total=False):
     linger: Duration
     order: Order
     disk_share: float
+    partitions: bool
     concurrency: int
     rate_limit: float | None
     backoff_base: Duration

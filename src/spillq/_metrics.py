@@ -1,12 +1,15 @@
 """The figures that spillq publishes about itself, whichever library carries them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from spillq import ConfigError, DropReason, RetryBuffer, Stats
+from spillq import ConfigError, DropReason, HeldUp, RetryBuffer, Stats
 from spillq._buffer import overview_of
+from spillq._delivery.scrubbing import attrs_text
 from spillq._inspect.lanes import newest_of_each_owner, summarize_lane
 from spillq._inspect.status import DeliveryStatus, LaneStatus
+from spillq._records import MOST_HELD_UP
 
 if TYPE_CHECKING:
     from spillq._delivery.status import ForwarderStatus
@@ -30,6 +33,8 @@ FIGURES = {
     "store_failing": Figure("1 while the persisted tier cannot be written or surveyed."),
     "circuit_open": Figure("1 while a forwarder has stopped sending, apart from probes."),
     "paused": Figure("1 while a forwarder is paused, by reason."),
+    "held_up_partitions": Figure("Partitions whose delivery is in trouble."),
+    "held_up_since_timestamp_seconds": Figure("Since when each of the 16 longest held up has been so.", "s"),
     "dropped_entries": Figure("Entries lost, by reason.", counter=True),
     "dropped_events": Figure("Events (such as spans) in the lost entries, by reason.", counter=True),
     "dropped_bytes": Figure("Payload bytes lost, by reason.", "By", counter=True),
@@ -142,6 +147,17 @@ def _health(living: list[_Process], unreadable: bool) -> Iterator[Sample]:
         yield "circuit_open", {}, int(any(it.circuit in ("open", "half_open") for it in deliveries))
         for reason in ("user", "unauthorized"):
             yield "paused", {"reason": reason}, int(any(it.paused == reason for it in deliveries))
+        yield "held_up_partitions", {}, max(it.held_up_partitions for it in deliveries)
+        yield from _held_up([partition for it in deliveries for partition in it.held_up])
+
+
+def _held_up(partitions: list[HeldUp]) -> Iterator[Sample]:
+    """Attrs are users' text and may be of any number, so one label has them, and few are shown."""
+    shown: dict[str, HeldUp] = {}
+    for partition in sorted(partitions, key=lambda it: it.since):
+        shown.setdefault(attrs_text(partition.attrs), partition)
+    for text, partition in islice(shown.items(), MOST_HELD_UP):
+        yield "held_up_since_timestamp_seconds", {"attrs": text, "reason": partition.reason}, partition.since
 
 
 def _setbacks(process: _Process) -> Iterator[Sample]:

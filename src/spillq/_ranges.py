@@ -1,49 +1,53 @@
-"""A map from half-open integer ranges to values, whose size follows the number of ranges."""
+"""A map from half-open ranges to values, whose size follows the number of ranges."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
+K = TypeVar("K", bound=Any)  # anything ordered
 V = TypeVar("V")
 
 
-class RangeMap(Generic[V]):
+class SpanMap(Generic[K, V]):
     """Disjoint ranges in order. Neighbours with equal values are merged."""
 
     __slots__ = ("_ends", "_starts", "_values")
 
     def __init__(self) -> None:
-        self._starts: list[int] = []
-        self._ends: list[int] = []
+        self._starts: list[K] = []
+        self._ends: list[K] = []
         self._values: list[V] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._starts)
-
-    def __iter__(self) -> Iterator[tuple[int, int, V]]:
+    def __iter__(self) -> Iterator[tuple[K, K, V]]:
         return zip(self._starts, self._ends, self._values, strict=True)
 
-    def copy(self) -> "RangeMap[V]":
-        twin: RangeMap[V] = RangeMap()
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def copy(self) -> Self:
+        twin = type(self)()
         twin._starts, twin._ends, twin._values = self._starts[:], self._ends[:], self._values[:]
         return twin
 
-    def first(self) -> tuple[int, int]:
-        return self._starts[0], self._ends[0]
+    def first_from(self, point: K) -> tuple[K, K] | None:
+        """The first range that ends after a point, cut to begin no earlier."""
+        index = bisect_right(self._ends, point)
+        return (max(self._starts[index], point), self._ends[index]) if index < len(self._ends) else None
 
-    def get(self, point: int) -> V | None:
+    def get(self, point: K) -> V | None:
         index = bisect_right(self._ends, point)
         if index < len(self._starts) and self._starts[index] <= point:
             return self._values[index]
         return None
 
-    def set(self, start: int, end: int, value: V) -> None:
+    def set(self, start: K, end: K, value: V) -> K:
+        """Map a range. Return its end, once it is merged with its neighbours."""
         if start >= end:
-            return
+            return end
         starts, ends, values = self._starts, self._ends, self._values
         if ends and ends[-1] == start and values[-1] == value:  # settling in order
             ends[-1] = end
-            return
+            return end
         low = high = self.clear(start, end)
         if low and ends[low - 1] == start and values[low - 1] == value:
             low -= 1
@@ -52,8 +56,9 @@ class RangeMap(Generic[V]):
             end = ends[high]
             high += 1
         starts[low:high], ends[low:high], values[low:high] = (start,), (end,), (value,)
+        return end
 
-    def clear(self, start: int, end: int) -> int:
+    def clear(self, start: K, end: K) -> int:
         """Unmap a range, and return the index at which it would stand."""
         starts, ends, values = self._starts, self._ends, self._values
         low, high = bisect_right(ends, start), bisect_left(starts, end)
@@ -65,9 +70,9 @@ class RangeMap(Generic[V]):
         starts[low:high], ends[low:high], values[low:high] = zip(*kept, strict=True) if kept else ((), (), ())
         return low + len(head)
 
-    def cover(self, start: int, end: int) -> list[tuple[int, int, V | None]]:
+    def cover(self, start: K, end: K) -> list[tuple[K, K, V | None]]:
         """Cut a range wherever its value changes. Unmapped parts have the value None."""
-        parts: list[tuple[int, int, V | None]] = []
+        parts: list[tuple[K, K, V | None]] = []
         for index in range(bisect_right(self._ends, start), bisect_left(self._starts, end)):
             low, high = max(self._starts[index], start), min(self._ends[index], end)
             if start < low:
@@ -78,6 +83,10 @@ class RangeMap(Generic[V]):
             parts.append((start, end, None))
         return parts
 
-    def within(self, start: int, end: int) -> list[tuple[int, int]]:
+    def within(self, start: K, end: K) -> list[tuple[K, K]]:
         """The mapped parts of a range."""
         return [(low, high) for low, high, value in self.cover(start, end) if value is not None]
+
+
+class RangeMap(SpanMap[int, V]):
+    __slots__ = ()

@@ -176,6 +176,20 @@ class Drop(Struct, frozen=True):
     dead_letters: bool
 
 
+MOST_HELD_UP = 16  # partitions that a status names
+
+
+class HeldUp(Struct, frozen=True, kw_only=True):
+    """A partition whose delivery is in trouble. Times are seconds since the epoch."""
+
+    attrs: Mapping[str, str]
+    reason: str  # the kind of its latest failure, as in `Delivery.outcome`
+    error: str
+    since: float
+    failures: int  # in a row
+    next_attempt_at: float | None
+
+
 class Stats(Struct, frozen=True, kw_only=True):
     """The counts and sizes of one process at one instant. docs/api.md defines each field."""
 

@@ -8,7 +8,7 @@ import pytest
 from spillq import BufferSettings, DropReason
 from spillq._buffer.state import Cause, LeaseState, Outcome, SegmentState, State, Task
 from spillq._format.chunk import ENTRY_OVERHEAD, Meta, RetryState
-from spillq._ranges import RangeMap
+from spillq._format.marks import MarkMap
 from spillq._records import NOTHING
 from spillq._storage.protocol import Fate, Segment, SegmentKey, Summary, Totals
 from spillq.testing import FakeClock
@@ -171,8 +171,8 @@ def test_a_shared_store_is_asked_for_older_entries_until_it_has_none():
 
 def test_a_segment_whose_entries_are_here_already_is_not_adopted():
     state = state_with(10, "shared")
-    assert not state.segments.adopt(record(state, "own", 0, 10, Totals(10, 10, 40)), RangeMap())
-    assert state.segments.adopt(record(state, "other", 0, 10, Totals(10, 10, 40)), RangeMap())
+    assert not state.segments.adopt(record(state, "own", 0, 10, Totals(10, 10, 40)), MarkMap())
+    assert state.segments.adopt(record(state, "other", 0, 10, Totals(10, 10, 40)), MarkMap())
     assert places(state) == (10, 10, 0, 0)
 
 
@@ -187,7 +187,7 @@ CHANGES = {
     "an ack": lambda state, lease: state.retire_leased(lease, *lease.unsettled.chunks, Outcome.CONSUMED),
     "a new expiry": lambda state, lease: state.leases.set_expiry(lease, state.now + 1),
     "the end of a delay": lambda state, lease: state.tick(state.now + 5),
-    "an adoption": lambda state, lease: state.segments.adopt(record(state, "x", 0, 1, Totals(1)), RangeMap()),
+    "an adoption": lambda state, lease: state.segments.adopt(record(state, "x", 0, 1, Totals(1)), MarkMap()),
     "a job's end": complete_a_job,
     "closing": lambda state, lease: state.begin_closing(),
 }

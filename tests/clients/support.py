@@ -6,15 +6,12 @@ from contextlib import contextmanager
 
 import botocore.config
 import botocore.session
-import pytest
 
 from spillq import RetryBuffer, Unavailable
 from spillq._delivery.classify import verdict_on
 from spillq._delivery.outcomes import Blame, TimedOut
 
 NOW = 1_800_000_000.0
-
-needs_settling_by_item = pytest.mark.xfail(strict=True, reason="the dispatcher does not read Verdict.items")
 
 
 def outcome_of(call, *arguments):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from spillq.testing import let_time_pass
-from tests.clients.support import as_json, aws_client, items_of, name_of, needs_settling_by_item, verdict_for
+from tests.clients.support import as_json, aws_client, items_of, name_of, verdict_for
 
 THREE = ["a", "b", "c"]
 
@@ -54,7 +54,6 @@ def test_results_in_order(call, service, operation, request_, results):
     assert call(service, operation, THREE, request_, {results: [{}, {}, {}]}) is None
 
 
-@needs_settling_by_item
 def test_the_good_records_of_firehose_are_not_sent_again(server, buffer, forward):
     def answer(request):
         count = len(json.loads(request.body)["Records"])

@@ -9,7 +9,7 @@ from elasticsearch import Elasticsearch, helpers
 from spillq import DeliveryError
 from spillq._delivery.elasticsearch import failed_items
 from spillq.testing import let_time_pass
-from tests.clients.support import as_json, items_of, name_of, needs_settling_by_item, verdict_for
+from tests.clients.support import as_json, items_of, name_of, verdict_for
 
 TYPES = {400: "document_parsing_exception", 403: "cluster_block_exception", 429: "es_rejected_execution"}
 DOCUMENTS = [{"status": status} for status in (201, 429, 400, 201)]
@@ -58,7 +58,6 @@ def test_a_bulk_answer_names_its_failed_entries(client, server):
         assert verdict_for(DOCUMENTS[:1], send) is None
 
 
-@needs_settling_by_item
 def test_only_the_failed_documents_are_sent_again_or_set_aside(client, server, buffer, forward):
     def status_of(document):
         seen.append(document["number"])

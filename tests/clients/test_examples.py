@@ -20,7 +20,7 @@ from sentry_sdk.envelope import Envelope
 
 from spillq import Forwarder, RetryBuffer
 from tests.clients import programs
-from tests.clients.support import as_json, aws_client, judged, name_of, needs_settling_by_item, verdict_for
+from tests.clients.support import as_json, aws_client, judged, name_of, verdict_for
 from tests.support import assert_balanced, eventually
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -155,7 +155,7 @@ def test_influxdb(tmp_path):
     assert "field type conflict" in dead[0].problem["error"]
 
 
-@pytest.mark.parametrize("stale", [0, pytest.param(1, marks=needs_settling_by_item)])
+@pytest.mark.parametrize("stale", [0, 1])
 def test_cloudwatch_logs(tmp_path, server, stale):
     def answer(request):
         body = json.loads(request.body)

@@ -119,23 +119,18 @@ def test_refused_entries_are_found_and_the_rest_arrive(buffer, forward, bad):
     ]
 
 
-@pytest.mark.parametrize("error", [Rejected, BatchTooLarge])
-def test_a_run_of_refusals_is_paced(buffer, forward, error):
+def test_the_senders_own_refusals_need_no_evidence_and_no_wait(buffer, forward):
     buffer.push_many(range(500))
-    forwarder = forward(buffer, sender := ScriptedSender(then=error))
-    let_time_pass(forwarder, 20)
-    assert 30 <= len(sender.batches) <= 11 + 40
+    let_time_pass(forwarder := forward(buffer, ScriptedSender(then=Rejected)), 0)
+    assert sorted(letter.payload for letter in buffer.dead_letters) == list(range(500))
     assert forwarder.status().circuit == "closed"
-    sender.then = None
-    let_time_pass(forwarder, 1)
-    assert len(buffer) == 0
 
 
 def test_batches_stay_smaller_after_too_large(buffer, forward):
     sender = ScriptedSender(then=lambda batch: BatchTooLarge() if batch.size > 10_000 else None)
     buffer.push_many([b"x" * 100] * 3000)
     assert forward(buffer, sender).drain(10)
-    assert [len(batch) for batch in sender.batches[:4]] == [500, 250, 125, 62]
+    assert [len(batch) for batch in sender.batches[:4]] == [500, 250, 125, 63]
     assert max(map(len, sender.batches[3:])) <= 63
     assert len(sender.delivered) == 3000
 
@@ -143,8 +138,10 @@ def test_batches_stay_smaller_after_too_large(buffer, forward):
 def test_one_oversized_entry_dies_and_does_not_shrink_later_batches(buffer, forward):
     sender = ScriptedSender(then=lambda batch: BatchTooLarge() if batch.size > 10_000 else None)
     buffer.push_many([b"a"] * 7 + [b"x" * 20_000] + [b"b"] * 1000)
-    assert forward(buffer, sender).drain(10)
+    assert (forwarder := forward(buffer, sender)).drain(10)
     assert [letter.size for letter in buffer.dead_letters] == [20_000]
+    buffer.push_many([b"c"] * 1000)
+    assert forwarder.drain(10)
     assert [len(batch) for batch in sender.batches[-2:]] == [500, 500]
 
 
@@ -210,7 +207,9 @@ def test_other_attrs_are_no_witnesses_and_are_not_held_up(buffer, forward):
 def test_attempts_survive_a_restart(open_buffer, clock, forward):
     buffer = open_buffer(clock=clock)
     buffer.push_many([-1, 0, 1])
-    let_time_pass(forwarder := forward(buffer, failing_on([-1])), 100)
+    forwarder = forward(buffer, failing_on([-1]))
+    while buffer.stats().failed_attempts < 2:
+        let_time_pass(forwarder, 0.1)
     forwarder.close()
     buffer.close()
     buffer = open_buffer(clock=clock)

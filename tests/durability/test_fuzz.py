@@ -8,8 +8,9 @@ import msgspec
 import pytest
 
 from spillq._errors import StoreError
-from spillq._format.blocks import Settled, decode_block, decode_marks, encode_block, encode_marks
+from spillq._format.blocks import decode_block, encode_block
 from spillq._format.chunk import Chunk, Meta, RetryState, Run
+from spillq._format.marks import MarkMap, Settled, decode_marks, encode_marks
 from spillq._records import Totals
 from spillq._storage import frame
 from spillq._storage.cipher import Cipher
@@ -126,9 +127,14 @@ def test_a_block_with_a_valid_checksum_is_consistent_or_refused(rng, cipher):
 
 
 def test_marks_with_a_valid_checksum_are_ordered_or_refused(rng, cipher):
-    marks = [(5, 9, Settled.YES), (9, 10, RetryState(2, "é busy", 130.0, b"\x01")), (12, 14, Settled.YES)]
+    marks = MarkMap()
+    for mark in (5, 9, Settled.YES), (9, 10, RetryState(2, "é busy", 130.0, b"\x01")), (12, 14, Settled.YES):
+        marks.ranges.set(*mark)
+    marks.scattered.add(2040, 0b1000100010001)
     data, context = encode_marks(KEY, marks, 100.0, 1.8e9, cipher), context_of(KEY, b"marks 5")
-    assert list(decode_marks(KEY, data, 100.0, 1.8e9, cipher)) == marks
+    decoded = decode_marks(KEY, data, 100.0, 1.8e9, cipher)
+    assert list(decoded.ranges) == list(marks.ranges)
+    assert [start for start, _ in decoded.scattered.spans()] == [2040, 2044, 2048, 2052]
     body, outcomes = bytes(unframe(data, context, cipher)), Counter()
     for _ in range(CASES):
         with pytest.raises(DamagedValue):
@@ -136,7 +142,7 @@ def test_marks_with_a_valid_checksum_are_ordered_or_refused(rng, cipher):
         twisted = msgspec.msgpack.encode(twist(rng, msgspec.msgpack.decode(body)))
         forged = frame_bytes(rng.choice([mutate(rng, body), twisted]), context, cipher)
         try:
-            found = list(decode_marks(KEY, forged, 100.0, 1.8e9, cipher))
+            found = list(decode_marks(KEY, forged, 100.0, 1.8e9, cipher).ranges)
         except DamagedValue:
             outcomes["refused"] += 1
         else:

@@ -32,7 +32,7 @@ def test_close_delivers_memory_after_a_failed_read(server, host):
     buffer.lease(1).release()
     server.kill()
     forwarder = Forwarder(buffer, lambda batch: sent.extend(batch.payloads))
-    eventually(lambda: forwarder._dispatcher._read_at > 0)
+    eventually(lambda: forwarder._dispatcher._picker.read_at > 0)
     buffer.push(b"last")
     forwarder.close(10)
     assert b"last" in sent

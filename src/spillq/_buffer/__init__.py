@@ -6,5 +6,7 @@ from spillq._buffer.api.buffer import RetryBuffer
 from spillq._buffer.api.consumer import Consumer
 from spillq._buffer.api.dead_letters import DeadLetters
 from spillq._buffer.api.lease import Lease, LeaseBase
-from spillq._buffer.operations.taking import RETRY_READ, Request
+from spillq._buffer.operations.partitions import Found, Wanted
+from spillq._buffer.operations.taking import RETRY_READ
 from spillq._buffer.state import Cause, Departure, LeaseState, Outcome, Steps
+from spillq._buffer.state.scans import Scan

@@ -108,19 +108,19 @@ class ForwarderBase(ABC, Generic[T]):
 
     def wake(self) -> None:
         """End a back-off, as when the network is back. It shortens no pause and no Retry-After."""
-        self._change(self._dispatcher.policy.backoff.wake)
+        self._change(self._dispatcher.policy.wake)
 
     def pause(self) -> None:
         """Begin no send until `resume()`. Sends under way go on."""
-        self._change(self._dispatcher.policy.backoff.pause)
+        self._change(self._dispatcher.policy.pause)
 
     def resume(self) -> None:
         """End a pause, whether `pause()` or refused credentials began it, and any back-off."""
-        self._change(self._dispatcher.policy.backoff.resume)
+        self._change(self._dispatcher.policy.resume)
 
     def __repr__(self) -> str:
-        backoff = self._dispatcher.policy.backoff
-        doing = "paused" if backoff.paused else f"{backoff.failures} failures in a row"
+        policy = self._dispatcher.policy
+        doing = "paused" if policy.paused else f"{policy.failures} failures in a row"
         doing = "closed" if self.closed else doing
         return f"<{type(self).__name__} of {self._consumer.buffer.settings.name!r}: {doing}>"
 
@@ -178,7 +178,8 @@ class ForwarderBase(ABC, Generic[T]):
             self._busy[step] = None
             try:
                 await self._deliver(step)
-                await self._tell()
+                if dispatcher.has_notifications:
+                    await self._tell()
             finally:
                 self._busy.pop(step, None)
                 if step in dispatcher.flights:

@@ -24,14 +24,17 @@ class BatchBase(LeaseBase[T]):
         self._consumer = consumer
         self._dispatcher = dispatcher
         self._flight = flight
+        flight.chunks = self._chunks  # without those that the codec rejected
 
     @cached_property
     def id(self) -> str:
         """The same for batches of the same entries, also after a restart: an idempotency key."""
         runs: dict[str, RangeMap[Any]] = {}
         for chunk in self._chunks:
-            run, numbers = chunk.id_range
-            runs.setdefault(run, RangeMap()).set(numbers.start, numbers.stop, True)
+            run, shift = chunk.id_origin
+            ranges = runs.setdefault(run, RangeMap())
+            for start, end in chunk.spans():
+                ranges.set(start + shift, end + shift, True)
         spans = (f"{run}:{start}:{end}" for run in sorted(runs) for start, end, _ in runs[run])
         return xxh3_128_hexdigest(" ".join(spans).encode())
 
@@ -56,7 +59,8 @@ class BatchBase(LeaseBase[T]):
         if delay is None:  # or its attempts would be gone in an instant
             parts = self._consumer.select(self._own(), ids)
             attempts = max((part.retry.attempts for part in parts), default=0)
-            delay = self._dispatcher.policy.backoff.delay(attempts + 1)
+            delay = self._dispatcher.policy.delay(attempts + 1)
+        self._flight.failed += 1
         return (yield from super()._fail(reason, delay, ids))
 
     def _dead_letter(

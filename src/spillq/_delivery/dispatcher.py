@@ -3,25 +3,30 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from spillq._buffer import RETRY_READ, Cause, Consumer, Departure, Steps
 from spillq._delivery.classify import Verdict
 from spillq._delivery.futures import Futures, Waiting
-from spillq._delivery.outcomes import Unavailable
-from spillq._delivery.picking import Pick, Picker, ids_in
-from spillq._delivery.policy import Action, Policy
+from spillq._delivery.outcomes import Blame, Rejected, Unauthorized, Unavailable
+from spillq._delivery.picking import Pick, Picker
+from spillq._delivery.policy import Action, Policy, Remainder
 from spillq._delivery.scrubbing import scrub
 from spillq._delivery.status import ForwarderStatus, Notifications, StatusTracker
 from spillq._errors import BufferClosed, StoreError
 from spillq._format.chunk import Chunk, Run
 from spillq._forwarder_settings import ForwarderSettings
-from spillq._records import NOTHING, Totals
+from spillq._records import NOTHING
 
 _SHORTEST_LOOK, _LONGEST_LINGER_LOOK, _LONGEST_LOOK = 0.002, 0.1, 1.0
-_ALL_RELEASED = Verdict(Unavailable(), "send released its whole batch")
+_ALL_RETURNED = Verdict(Unavailable(), "send released or failed its whole batch")
+
+
+def _cause_of(verdict: Verdict) -> Cause:
+    return Cause(verdict.text, verdict.status, verdict.problem)
 
 
 class Wait(NamedTuple):
@@ -37,11 +42,11 @@ class Wait(NamedTuple):
 class Flight:
     """One batch, from its lease to its settling."""
 
-    def __init__(self, pick: Pick, lost: Totals, now: float) -> None:
+    def __init__(self, pick: Pick, now: float) -> None:
         self.lease, self.chunks, self.attempt = pick
-        self.lost = lost
+        self.lost = NOTHING
         self.started_at = now
-        self.acked = self.released = 0
+        self.acked = self.released = self.failed = 0
         self.futures: Waiting = []  # of the acked entries
 
 
@@ -60,13 +65,12 @@ class Dispatcher:
         self._on_dead = on_dead
         self.policy = Policy(settings, random)
         self.notifications: Notifications = deque()
-        self.tracker = StatusTracker(consumer, self.policy.backoff, settings.history, self.notifications)
+        self.tracker = StatusTracker(consumer, self.policy, settings.history, self.notifications)
         self.futures = Futures()
-        self._picker = Picker(consumer, self.policy)
+        self._picker = Picker(consumer, self.policy, settings)
         self.flights: dict[Flight, None] = {}
         self.hurry = 0  # how many callers wait for delivery, and want no linger
         self.picking = self.finishing = self.stopped = self._is_attached = False
-        self._read_at = -math.inf
         self._lost_told = NOTHING
 
     @property
@@ -77,32 +81,33 @@ class Dispatcher:
         if not (self._is_attached or self.stopped):
             self._is_attached = True
             self._consumer.subscribe(self)
+            self._picker.begin()
             self.tracker.publish()
 
     def status(self) -> ForwarderStatus:
         closed = self.stopped or self._consumer.closed
-        return self.tracker.status(len(self.flights), closed=closed, history=tuple(self.tracker.history))
+        return self.tracker.status(closed=closed, history=tuple(self.tracker.history))
+
+    @property
+    def _linger(self) -> float:
+        return 0.0 if self.hurry else self._settings.linger
 
     def ready_at(self) -> float:
         """When the next batch may be taken, if nothing changes."""
-        backoff = self.policy.backoff
-        if len(self.flights) >= backoff.most_in_flight:
-            return math.inf
-        at = max(backoff.opens_at, self._read_at)
-        if self.policy.trial:
-            return at
-        return max(at, backoff.rate_at, self._offered_at())
+        return self._times()[0]
+
+    def _times(self) -> tuple[float, float]:
+        """As `ready_at`, and when the wait for new entries ends."""
+        if self.policy.user_paused or len(self.flights) >= self._settings.concurrency:
+            return math.inf, -math.inf
+        at, offered_at = self._picker.ready_at(self._linger)
+        return max(at, self.policy.rate_at), offered_at
 
     def can_do_no_more(self) -> bool:
         """Whether further delivery would have to wait for entries, or wait out a failure or a pause."""
-        held_up = max(self.policy.backoff.opens_at, self._read_at) > self._consumer.now
-        return not (self.flights or self.picking) and (held_up or self._offered_at() == math.inf)
-
-    def _offered_at(self) -> float:
-        since = self._consumer.waiting_since(self.policy.most_entries, self.policy.most_bytes)
-        if self._picker.parked or (self.hurry and since < math.inf):
-            return -math.inf
-        return since + self._settings.linger
+        if self.flights or self.picking:
+            return False
+        return self.policy.user_paused or self._picker.ready_at(0.0)[0] > self._consumer.now
 
     def take(self) -> Steps[Flight | Wait | None]:
         """Wait for entries, and return the next batch, or how long to wait, or None at the end."""
@@ -113,16 +118,13 @@ class Dispatcher:
             while not (self.stopped or self._consumer.closed):
                 if self.has_notifications:
                     return Wait(self._consumer.now)
-                if (at := self.ready_at()) <= self._consumer.now:
-                    if flight := (yield from self._take_now()):
-                        return flight
-                    continue
-                self.policy.trial = None  # it proves nothing unless it follows at once
-                offered_at = self._offered_at()
+                at, offered_at = self._times()
+                if at <= self._consumer.now:
+                    return (yield from self._take_now()) or Wait(self._consumer.now)
                 if self.finishing and self.can_do_no_more():
                     break
-                if offered_at == math.inf:
-                    yield self._consumer.next_due()
+                if offered_at == math.inf and not (self.finishing and self.flights):
+                    yield min(at, self._consumer.next_due())
                 elif at == offered_at:  # pushes may fill the batch before the linger ends
                     lingered = self._settings.linger - (at - self._consumer.now)
                     return Wait(at, min(max(lingered / 2, _SHORTEST_LOOK), _LONGEST_LINGER_LOOK))
@@ -136,32 +138,33 @@ class Dispatcher:
     def _take_now(self) -> Steps[Flight | None]:
         self.picking = True
         try:
-            pick = yield from self._picker.pick()
+            pick = yield from self._picker.pick(self._linger)
         except StoreError:
-            pick = None
+            pick, self._picker.read_at = None, self._consumer.now + RETRY_READ
         finally:
             self.picking = False
         if not pick:
-            if self._offered_at() < math.inf:  # there is something, and it could not be read
-                self._read_at = self._consumer.now + RETRY_READ
+            self.tracker.publish()
             return None
-        backoff, now = self.policy.backoff, self._consumer.now
-        if self.stopped or self._consumer.closed or backoff.opens_at > now:  # while the disk was being read
-            self._consumer.release(pick[0])
-            self._picker.unpark()
+        policy, now = self.policy, self._consumer.now
+        held = policy.partitions.get(pick.attempt.attrs)
+        has_failed = held and held.failed_turn > pick.attempt.turn
+        if has_failed or self.stopped or self._consumer.closed or policy.user_paused:  # during a read
+            self._consumer.release(pick.lease)
             return None
-        flight = Flight(pick, self._consumer.lost - self._lost_told, now)
-        self._lost_told = self._consumer.lost
+        flight, lost = Flight(pick, now), self._consumer.lost
+        if lost is not self._lost_told:
+            flight.lost, self._lost_told = lost - self._lost_told, lost
         self.flights[flight] = None
-        backoff.sending(flight.attempt.entries, now)
+        policy.sending(flight.attempt, now)
         return flight
 
     def ack(self, flight: Flight, ids: Sequence[str] | None) -> Steps[int]:
         for part in self._consumer.select(flight.lease, ids):
-            flight.acked += len(part)
+            flight.acked += part.entries
             self.tracker.delivered += part.totals
             if self.futures.by_run:
-                flight.futures += self.futures.take(part.run.id, part.start, part.end)
+                flight.futures += self.futures.take(part.run.id, part.numbers)
         return (yield from self._consumer.ack(flight.lease, ids))
 
     def settle(self, flight: Flight, verdict: Verdict | None, value: object) -> Steps[None]:
@@ -169,51 +172,74 @@ class Dispatcher:
         if flight not in self.flights:  # closing gave up on it
             return
         try:
-            if verdict is None and flight.released and not (flight.acked or flight.lease.unsettled.chunks):
-                verdict = _ALL_RELEASED
+            if verdict and verdict.items is not None:
+                verdict = yield from self._settle_items(flight, verdict.items)
+            is_open = flight.acked or flight.lease.unsettled.chunks or self._consumer.closed
+            if verdict is None and (flight.released or flight.failed) and not is_open:
+                verdict = _ALL_RETURNED
             if self._settings.history:
-                size = sum(chunk.size for chunk in flight.chunks)
-                self.tracker.record(flight.attempt, size, flight.started_at, verdict)
+                self.tracker.record(flight.attempt, next(flight.chunks[0].ids()), flight.started_at, verdict)
             if verdict:
                 yield from self._failed(flight, verdict)
-                return
-            if flight.acked or flight.lease.unsettled.chunks or self._consumer.closed:
-                self.policy.delivered(flight.attempt)
+            elif is_open:
+                self._note_delivery(flight, flight.acked + flight.lease.unsettled.entries)
                 self.tracker.delivered_batches += 1
-                self.tracker.note_success()
-            else:
-                self.policy.settled_by_sender(flight.attempt, self._consumer.now)
-            yield from self.ack(flight, None)
+                yield from self.ack(flight, None)
         except StoreError:  # the settling has taken effect, and the buffer has said why it is not durable
             pass
         finally:
             self.land(flight, value)
 
+    def _settle_items(self, flight: Flight, items: Mapping[int, Verdict]) -> Steps[Verdict | None]:
+        """Settle the entries that an answer took or refused by name. Return the verdict on the others."""
+        ids = [name for chunk in flight.chunks for name in chunk.ids()]
+        rest = None
+        with suppress(StoreError):  # as in `settle`
+            yield from self.ack(flight, [name for index, name in enumerate(ids) if index not in items])
+        for index, verdict in items.items():
+            if isinstance(verdict.error, Rejected) and (flight.acked or verdict.error.blame is Blame.CERTAIN):
+                with suppress(StoreError):
+                    yield from self._consumer.dead_letter(flight.lease, _cause_of(verdict), [ids[index]])
+            else:
+                rest = rest or verdict
+        return rest
+
+    def _note_delivery(self, flight: Flight, entries: int) -> None:
+        self.policy.delivered(flight.attempt, entries)
+        self.tracker.note_success()
+
     def _failed(self, flight: Flight, verdict: Verdict) -> Steps[None]:
-        lease, tracker, now = flight.lease, self.tracker, self._consumer.now
-        if flight.acked:  # a part got through, so this failure begins a new run
-            self.policy.backoff.succeeded(flight.attempt.round)
-            tracker.note_success()
-        tracker.note_failure(verdict.text)
-        left = list(ids_in(flight.chunks))
-        if lease.unsettled.entries < len(left):
-            unsettled = set(ids_in(lease.unsettled.chunks))
-            left = [name for name in left if name in unsettled]
-        action = self.policy.failed(flight.attempt, verdict.error, left, lease.unsettled.size, now)
+        attempt, lease, now = flight.attempt, flight.lease, self._consumer.now
+        if flight.acked:
+            self._note_delivery(flight, flight.acked)
+        self.tracker.note_failure(verdict.text)
+        error, unsettled = verdict.error, lease.unsettled
+        if chunks := unsettled.chunks:
+            end = chunks[-1].run, chunks[-1].end
+            left = Remainder(chunks[0].position, end, unsettled.entries, unsettled.size, flight.released)
+        elif isinstance(error, Unavailable | Unauthorized) or flight.released:
+            left = Remainder(attempt.start, attempt.end, attempt.entries, attempt.size)
+            error = error if isinstance(error, Unavailable | Unauthorized) else Unavailable()
+        else:
+            return
+        action = self.policy.failed(attempt, left, error, verdict.text, now)
+        self._picker.note_failure(attempt.attrs)
         if action is Action.BURY:
-            yield from self._consumer.dead_letter(lease, Cause(verdict.text, verdict.status, verdict.problem))
+            yield from self._consumer.dead_letter(lease, _cause_of(verdict))
         elif action is Action.CHARGE and not self.finishing:
-            yield from self._consumer.fail(lease, verdict.text)
+            yield from self._consumer.fail(lease, _cause_of(verdict))
 
     def land(self, flight: Flight, value: object = None) -> None:
         """End a flight. What it still holds goes back, uncharged."""
         if flight in self.flights:
             del self.flights[flight]
+            self.policy.landed(flight.attempt)
             if flight.lease.unsettled.chunks:
                 self._consumer.release(flight.lease)
             if not flight.acked:
                 self._lost_told -= flight.lost
-            self.futures.end(flight.futures, "delivered", value)
+            if flight.futures:
+                self.futures.end(flight.futures, "delivered", value)
             self.tracker.publish()
             self._wake()
 
@@ -225,15 +251,16 @@ class Dispatcher:
 
     def make_haste(self) -> None:
         self.hurry += 1
-        self._read_at = -math.inf  # what was pushed since a failed read needs no store
+        self._picker.is_closing = True
+        self._picker.read_at = -math.inf  # what was pushed since a failed read needs no store
         if not self._consumer.can_persist:
-            self.policy.backoff.wake()  # with no working disk, this is the entries' last chance
+            self.policy.wake()  # with no working disk, this is the entries' last chance
 
     def stop(self) -> None:
         self.stopped = True
         for flight in list(self.flights):
             self.land(flight)
-        self._picker.unpark()
+        self._picker.end()
         self.futures.end(self.futures.take_all(), "unsent", reason="the forwarder was closed")
         self._consumer.unsubscribe(self)
         self._wake()
@@ -244,8 +271,8 @@ class Dispatcher:
         self.flights.clear()
         self.notifications.clear()
 
-    def on_departure(self, run: Run, start: int, end: int, outcome: Departure) -> None:
-        if waiting := self.futures.take(run.id, start, end):
+    def on_departure(self, run: Run, numbers: Sequence[int], outcome: Departure) -> None:
+        if waiting := self.futures.take(run.id, numbers):
             self.futures.left(waiting, outcome)
             self._wake()
 
@@ -256,5 +283,5 @@ class Dispatcher:
         if self._on_dead:
             singles = (it.slice(seq, seq + 1) for it in letters for seq in range(it.start, it.end))
             self.notifications.extend(partial(self._on_dead, single) for single in singles)
-        self.futures.end(self.futures.take(part.run.id, part.start, part.end), "dead", reason=reason)
+        self.futures.end(self.futures.take(part.run.id, part.numbers), "dead", reason=reason)
         self._wake()

@@ -112,10 +112,10 @@ class Forwarder(ForwarderBase[T]):
 
     def after_fork(self) -> None:
         """In the child: start afresh, but for a pause or a Retry-After."""
-        closed, backoff = self.closed, self._dispatcher.policy.backoff
+        closed, policy = self.closed, self._dispatcher.policy
         self._dispatcher.disown()
         self._begin(_ThreadTurns())
-        self._dispatcher.policy.backoff.inherit(backoff)
+        self._dispatcher.policy.inherit(policy, self._consumer.now)
         if closed:
             self._dispatcher.stopped, self._slots = True, {}
         else:

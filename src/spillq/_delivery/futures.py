@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, Literal
@@ -50,12 +50,11 @@ class Futures:
         run, seq = position
         self.by_run.setdefault(run.id, {}).setdefault(seq, []).append((name, future))
 
-    def take(self, run: str, start: int, end: int) -> Waiting:
+    def take(self, run: str, seqs: Sequence[int]) -> Waiting:
         if not (watched := self.by_run.get(run)):
             return []
-        seqs: Iterable[int] = range(start, end)
-        if len(watched) < end - start:
-            seqs = [seq for seq in watched if start <= seq < end]
+        if len(watched) < len(seqs) and isinstance(seqs, range):
+            seqs = [seq for seq in watched if seq in seqs]
         taken = [waiting for seq in seqs for waiting in watched.pop(seq, ())]
         if not watched:
             del self.by_run[run]

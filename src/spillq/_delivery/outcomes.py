@@ -79,7 +79,7 @@ class Rejected(DeliveryError):
 class BatchTooLarge(DeliveryError):
     """The destination takes only smaller batches."""
 
-    blame = Blame.CERTAIN
+    blame = Blame.LIKELY
 
 
 class Delivered:
@@ -105,7 +105,7 @@ def by_name(*rows: tuple[type[DeliveryError], str]) -> dict[str, type[DeliveryEr
 
 def as_hint(error: E) -> E:
     """Mark an error as read from a status or an exception. That is a hint, and not the sender's own word."""
-    if isinstance(error, Rejected | BatchTooLarge):
+    if isinstance(error, Rejected):
         error.blame = Blame.LIKELY
     elif isinstance(error, Unavailable) and error.retry_after is None:
         error.blame = Blame.UNLIKELY

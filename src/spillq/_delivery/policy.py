@@ -1,27 +1,30 @@
-"""The rules of delivery: how large the next batch is, and what becomes of one that failed.
+"""The rules of delivery: which partition may be tried when, and what a failure means. No I/O, no clock.
 
-Nothing here does I/O or reads a clock. The invariants:
-- An entry is buried only after it was refused while alone in its batch, or in what the send left of it.
-- An entry is charged only when it fails alone, right after a witness (a later entry with the same attrs)
-  got through. So no outage, of whatever kind, costs an attempt.
-- A batch that failed is tried again with the same entries or fewer, so that its id stays the same.
+A partition has state here only from a failure until its search is over. All others are sent together, oldest
+first. While nothing gets through for anyone, they share one more back-off, so that probes do not multiply.
 """
 
-from collections.abc import Callable, Sequence
+import heapq
+import math
+from collections.abc import Callable
 from enum import Enum, auto
+from itertools import count
+from typing import Literal
 
 from msgspec import Struct
 
-from spillq._delivery.backoff import Backoff
-from spillq._delivery.outcomes import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
+from spillq._delivery.backoff import Allowance, Backoff, delay
+from spillq._delivery.outcomes import BatchTooLarge, Blame, DeliveryError, TimedOut, Unauthorized
+from spillq._delivery.search import FEW, Failure, Next, Plan, Search, search_allowance
+from spillq._delivery.sizing import BatchLimits
+from spillq._format.chunk import START, Position
 from spillq._forwarder_settings import ForwarderSettings
 
-WITNESS_RANGE = 1024  # how far behind a suspect a witness is looked for
+Circuit = Literal["closed", "open", "half_open"]
+Pause = Literal["user", "unauthorized"]
 
-_REPEATED = 3  # unexplained failures after which the batch itself is suspected
-_MOST_PATIENCE = 8
-_MOST_FAILED_BATCHES = 4096
-_REGROW_AFTER = 1000  # delivered batches after which limits that BatchTooLarge lowered are doubled
+# So that a partition does not wait for others that are down, its first tries bypass the shared back-off.
+_FIRST_TRIES, _MOST_BYPASSES = 3, 16
 
 
 class Action(Enum):
@@ -32,47 +35,104 @@ class Action(Enum):
     BURY = auto()
 
 
-class FailedBatch(Struct):
-    """What is known of a batch that failed. It is filed under the id of its first entry."""
+class Attempt(Struct, frozen=True):
+    """One send, as the rules see it. It says nothing newer than failures that came after its `turn` began."""
 
+    attrs: bytes
+    start: Position
+    end: Position
     entries: int
-    strikes: int = 0  # unexplained failures
-    patience: int = 2  # further tries, alone and in order, before a witness may go ahead of it
+    size: int
+    turn: int
+    plan: Plan | None = None  # None for a partition that had no state
+
+
+class Remainder(Struct, frozen=True):
+    """The entries that a failed send left unsettled, and how many more it released."""
+
+    start: Position
+    end: Position
+    entries: int
+    size: int
+    released: int = 0
+
+
+class Partition:
+    def __init__(self, attrs: bytes, search: Search, backoff: Backoff, now: float) -> None:
+        self.attrs = attrs
+        self.search = search
+        self.backoff = backoff
+        self.since = now
+        self.error = DeliveryError()
+        self.error_text = ""
+        self.failed_turn = self.ticket = 0
+        self.oversize: Remainder | None = None  # the smallest batch that may have failed for its size
 
     @property
-    def needs_witness(self) -> bool:
-        return self.entries == 1 and self.strikes >= _REPEATED and self.patience <= 0
-
-
-class Attempt(Struct, frozen=True):
-    """One send, as the rules see it."""
-
-    first: str
-    entries: int
-    round: int
-    witness_for: str | None = None
-    on_trial: bool = False
+    def is_held_up(self) -> bool:
+        return bool(self.backoff.failures or self.search.is_failing or self.search.has_passed)
 
 
 class Policy:
     def __init__(self, settings: ForwarderSettings, random: Callable[[], float]) -> None:
         self._settings = settings
-        self._random = random
-        self.backoff = Backoff(settings, random)
-        self.failed_batches: dict[str, FailedBatch] = {}
-        self.trial: str | None = None  # the suspect whose witness has just got through
-        self._entries_allowed = settings.batch_entries
-        if settings.rate_limit:  # so that no batch is a burst of more than a second's worth
-            self._entries_allowed = min(settings.batch_entries, max(int(settings.rate_limit), 1))
-        self.most_entries, self.most_bytes = self._entries_allowed, settings.batch_bytes
-        self._until_regrowth = 0
-        self._witness_range = 1
+        self.random = random
+        self.limits = BatchLimits(settings)
+        self.partitions: dict[bytes, Partition] = {}  # the one that failed longest ago first
+        self.turn = self.in_flight = 0
+        self.busy: dict[bytes, int] = {}  # the sends under way, by partition
+        self.failures = 0  # in a row, that were followed by a wait
+        self.user_paused = self.unauthorized = False
+        self.rate_at = -math.inf
+        self._shared = Backoff(settings)
+        self._bypasses = Allowance(_MOST_BYPASSES, 2 * settings.backoff_max)
+        self._searches = search_allowance()
+        self._failed_turn = self._believed = 0
+        self._due: dict[Partition, None] = {}  # in the order in which they are served
+        self._waiting: list[tuple[float, int, Partition]] = []  # a heap, which may hold stale items
+        self._tickets = count(1)
         self._disk_credit = 0.0
 
+    # Looking
+
+    @property
+    def paused(self) -> Pause | None:
+        return "user" if self.user_paused else "unauthorized" if self.unauthorized else None
+
+    def circuit(self) -> Circuit:
+        if self.failures < self._settings.circuit_threshold:
+            return "closed"
+        return "half_open" if self.in_flight else "open"
+
+    def delay(self, failures: int) -> float:
+        return delay(self._settings, failures, self.random())
+
+    def opens_at(self, partition: Partition | None) -> float:
+        """When a partition may next be tried. None stands for those that have no state."""
+        own = partition.backoff.opens_at if partition else -math.inf
+        if not self.failures or (partition and partition.search.is_on):
+            return own
+        shared = math.inf if self.in_flight else self._shared.opens_at
+        if not partition or partition.backoff.failures < _FIRST_TRIES:
+            shared = min(shared, self._bypasses.next_at)
+        return max(own, shared)
+
+    def next_partition(self, now: float) -> tuple[float, Partition | None]:
+        """When to look again, and the partition with state whose turn it is, if that is now."""
+        waiting = self._waiting
+        while waiting and (waiting[0][0] <= now or waiting[0][1] != waiting[0][2].ticket):
+            _, ticket, partition = heapq.heappop(waiting)
+            if ticket == partition.ticket:
+                self._due[partition] = None
+        at = waiting[0][0] if waiting else math.inf
+        for partition in self._due:
+            if (opens_at := self.opens_at(partition)) <= now:
+                return -math.inf, partition
+            at = min(at, opens_at)
+        return at, None
+
     def memory_goes_first(self, *, disk_waiting: bool) -> bool:
-        """Choose the tier that the next batch starts in."""
-        if self._settings.order == "oldest_first":
-            return False
+        """Under `memory_first`, choose the tier that the next batch starts in."""
         if disk_waiting:
             self._disk_credit += self._settings.disk_share
             if self._disk_credit >= 1 - 1e-9:
@@ -80,93 +140,150 @@ class Policy:
                 return False
         return True
 
-    def choose_witness(self, candidates: Sequence[str]) -> str:
-        """The next entry; or, since that may be bad too, one from further back the more have failed."""
-        return candidates[int(self._random() * min(self._witness_range, len(candidates)))]
+    # What the user asks for
 
-    def delivered(self, attempt: Attempt) -> None:
-        self.backoff.succeeded(attempt.round)
-        self.trial = attempt.witness_for or self.trial
-        if self.failed_batches.pop(attempt.first, None) and not attempt.witness_for:
-            self._witness_range = 1
-        if self._until_regrowth:
-            self._until_regrowth -= 1
-            if not self._until_regrowth:
-                self._limit(self.most_entries * 2, self.most_bytes * 2)
+    def wake(self) -> None:
+        self._change_backoffs(Backoff.wake)
 
-    def settled_by_sender(self, attempt: Attempt, now: float) -> None:
-        """The send returned, having itself failed or buried every entry."""
-        self.failed_batches.pop(attempt.first, None)
-        self.backoff.rejected(attempt.round, now)
+    def pause(self) -> None:
+        self.user_paused = True
+
+    def resume(self) -> None:
+        self.user_paused = self.unauthorized = False
+        self._change_backoffs(Backoff.resume)
+
+    def _change_backoffs(self, change: Callable[[Backoff], None]) -> None:
+        change(self._shared)
+        for partition in self.partitions.values():
+            change(partition.backoff)
+            self.schedule(partition)
+
+    def inherit(self, parent: "Policy", now: float) -> None:
+        """In a forked child, keep a pause and every Retry-After."""
+        self.user_paused = parent.user_paused
+        for attrs, theirs in parent.partitions.items():
+            if theirs.backoff.retry_after_at > now:
+                partition = self._hold(attrs, START, now)
+                partition.backoff.obey(theirs.backoff.retry_after_at)
+                self.schedule(partition)
+
+    # Partitions
+
+    def schedule(self, partition: Partition) -> None:
+        """File a partition under when it is next due, behind the others that are due by then."""
+        self._due.pop(partition, None)
+        partition.ticket = next(self._tickets)
+        at = max(partition.backoff.opens_at, partition.search.work_at)
+        is_busy = partition.attrs in self.busy and not partition.search.is_over
+        if is_busy or at == math.inf or self.partitions.get(partition.attrs) is not partition:
+            return
+        if len(self._waiting) > 2 * len(self.partitions) + 64:
+            self._waiting = sorted(item for item in self._waiting if item[1] == item[2].ticket)
+        heapq.heappush(self._waiting, (at, partition.ticket, partition))
+
+    def forget(self, partition: Partition) -> None:
+        del self.partitions[partition.attrs]
+        self.schedule(partition)
+
+    def _hold(self, attrs: bytes, floor: Position, now: float) -> Partition:
+        partition = self.partitions.pop(attrs, None) or Partition(
+            attrs, Search(floor, self._searches, self.delay), Backoff(self._settings), now
+        )
+        self.partitions[attrs] = partition
+        return partition
+
+    # Sends
+
+    def sending(self, attempt: Attempt, now: float) -> None:
+        self.in_flight += 1
+        if self._settings.rate_limit:
+            self.rate_at = max(self.rate_at, now) + attempt.entries / self._settings.rate_limit
+        self._count_flight(attempt, 1)
+
+    def landed(self, attempt: Attempt) -> None:
+        self.in_flight -= 1
+        self._count_flight(attempt, -1)
+
+    def _count_flight(self, attempt: Attempt, change: int) -> None:
+        if sends := self.busy.pop(attempt.attrs, 0) + change:
+            self.busy[attempt.attrs] = sends
+        if self.partitions and (partition := self.partitions.get(attempt.attrs)):
+            self.schedule(partition)
+
+    def delivered(self, attempt: Attempt, entries: int) -> None:
+        """The destination took some or all entries of a send."""
+        self.limits.count_delivery()
+        if not (self.partitions or self.failures or self._believed):
+            return
+        if attempt.turn >= self._failed_turn:
+            self._believed = 0
+            self._searches.refill()
+            self._note_answer()
+        partition = self.partitions.get(attempt.attrs)
+        if partition and attempt.plan and attempt.turn >= partition.failed_turn:
+            partition.backoff.succeeded()
+            partition.search.delivered(attempt.plan, attempt.start, attempt.end, entries)
+            if (oversize := partition.oversize) and attempt.entries < oversize.entries:
+                self.limits.lower(oversize.entries, oversize.size)
+            partition.oversize = None
+
+    def _note_answer(self) -> None:
+        if self.failures:
+            self.failures, self.unauthorized = 0, False
+            self._shared = Backoff(self._settings)
+            self._bypasses.refill()
 
     def failed(
-        self, attempt: Attempt, error: DeliveryError, left: Sequence[str], size: int, now: float
+        self, attempt: Attempt, left: Remainder, error: DeliveryError, text: str, now: float
     ) -> Action:
-        """Judge a failure. `left` is the entries that the send did not settle, and `size` their bytes."""
-        if isinstance(error, Rejected | BatchTooLarge):
-            self.backoff.rejected(attempt.round, now)
-            return self._refused(attempt, error, left, size)
-        explained = isinstance(error, Unavailable | Unauthorized)
-        if isinstance(error, Unauthorized):
-            self.backoff.auth_failed(now)
-        else:
-            self.backoff.failed(attempt.round, now, getattr(error, "retry_after", None))
-        if attempt.witness_for:
-            self._witness_range = min(self._witness_range * (1 if explained else 2), WITNESS_RANGE)
-            if failed := self.failed_batches.get(attempt.witness_for):
-                failed.patience = min(self._witness_range, _MOST_PATIENCE)
-        elif left:
-            failed = self._refile(attempt, left)
-            if explained:
-                failed.patience = max(failed.patience, 1)
-            else:
-                return self._unexplained(attempt, failed, left)
-        return Action.KEEP
-
-    def _refused(self, attempt: Attempt, error: DeliveryError, left: Sequence[str], size: int) -> Action:
-        self.failed_batches.pop(attempt.first, None)
-        if attempt.entries == 1 or (len(left) == 1 and isinstance(error, Rejected)):
-            if isinstance(error, BatchTooLarge):  # it was this entry, not their number
-                self._limit(self._entries_allowed, size)
-            return Action.BURY
-        if left and isinstance(error, BatchTooLarge):
-            self._limit((len(left) + 1) // 2, min((size + 1) // 2, self.most_bytes))
-        elif left:
-            self._halve(left, 0)
-        return Action.KEEP
-
-    def _unexplained(self, attempt: Attempt, failed: FailedBatch, left: Sequence[str]) -> Action:
-        failed.strikes += 1
-        if attempt.on_trial:
-            failed.patience = 1  # one more chance, lest a flaky destination convict a good entry
+        floor = START if self._settings.order == "oldest_first" else attempt.start
+        partition = self._hold(attempt.attrs, floor, now)
+        if retry_after := getattr(error, "retry_after", None):
+            partition.backoff.obey(now + retry_after)
+        if attempt.turn < partition.failed_turn:
+            return Action.KEEP
+        if not partition.is_held_up:
+            partition.since = now
+        partition.error, partition.error_text = error, text
+        self.turn = partition.failed_turn = self.turn + 1
+        is_oversize = isinstance(error, BatchTooLarge | TimedOut)
+        is_small = left.entries + left.released <= FEW
+        failure = Failure(
+            left.start, left.end, left.entries, error.blame, is_small, isinstance(error, TimedOut)
+        )
+        search = partition.search
+        plan = attempt.plan or Plan(search.floor, attempt.end, attempt.entries)
+        step = search.failed(plan, failure, now, may_believe=self._believed < FEW)
+        if is_oversize:
+            partition.oversize = left if left.entries > 1 else None
+        if step is Next.WAIT:
+            self._wait(partition, attempt.turn, now)
+        if step is not Next.CONVICT:
+            return Action.KEEP
+        if error.blame < Blame.LIKELY:
             return Action.CHARGE
-        if failed.strikes >= _REPEATED:
-            if len(left) > 1:
-                self._halve(left, failed.strikes)
-            else:
-                failed.patience -= 1
-        return Action.KEEP
+        if is_oversize:
+            self.limits.blame_on_one(left.size)
+        self._believed += error.blame is Blame.LIKELY
+        partition.backoff.succeeded()
+        self._note_answer()
+        return Action.BURY
 
-    def _refile(self, attempt: Attempt, left: Sequence[str]) -> FailedBatch:
-        failed = self.failed_batches.pop(attempt.first, None)
-        if not failed or left[0] != attempt.first:
-            failed = FailedBatch(0)
-        failed.entries = len(left)
-        return self._file(left[0], failed)
+    def exhausted(self, partition: Partition, plan: Plan, now: float) -> None:
+        if partition.search.exhausted(plan, now) is Next.WAIT:
+            self._wait(partition, self.turn, now)
+        self.schedule(partition)
 
-    def _halve(self, ids: Sequence[str], strikes: int) -> None:
-        half = (len(ids) + 1) // 2
-        self._file(ids[0], FailedBatch(half, strikes))
-        if half < len(ids):
-            self._file(ids[half], FailedBatch(len(ids) - half, strikes))
-
-    def _file(self, first: str, failed: FailedBatch) -> FailedBatch:
-        if len(self.failed_batches) >= _MOST_FAILED_BATCHES:  # those of dropped entries stay behind
-            del self.failed_batches[next(iter(self.failed_batches))]
-        self.failed_batches[first] = failed
-        return failed
-
-    def _limit(self, entries: int, size: int) -> None:
-        self.most_entries = min(entries, self._entries_allowed)
-        self.most_bytes = min(max(size, 1), self._settings.batch_bytes)
-        self._until_regrowth = _REGROW_AFTER
+    def _wait(self, partition: Partition, turn: int, now: float) -> None:
+        chance, unauthorized = self.random(), isinstance(partition.error, Unauthorized)
+        is_bypassing = partition.backoff.failures < _FIRST_TRIES and now >= self._bypasses.next_at
+        partition.backoff.failed(now, chance, unauthorized=unauthorized)
+        if turn >= self._failed_turn:
+            self._failed_turn, self.unauthorized = self.turn, unauthorized
+            self.failures += 1
+        if is_bypassing:
+            self._bypasses.spend(now)
+        else:
+            self._shared.failed(now, chance, unauthorized=unauthorized)
+        if now < self._bypasses.next_at:  # so many have failed that it is meant for all
+            self._shared.obey(partition.backoff.retry_after_at)

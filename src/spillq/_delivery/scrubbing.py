@@ -1,9 +1,12 @@
 """Others' error text, made fit to store and to log."""
 
 import re
+from collections.abc import Mapping
+from itertools import islice
 
 MAX_ERROR_TEXT = 300  # characters
 _MAX_SCANNED = 4 * MAX_ERROR_TEXT
+_MOST_ATTRS, _LONGEST_ATTR = 8, 64
 _SECRET_NAME = r"(?:passw(?:or)?d|pwd|secret|token|api[-_]?key|access[-_]?key|credentials?|signature)"
 _SCRUBS = (
     # The second branch is for credentials whose "@" lies beyond what is scanned.
@@ -29,3 +32,17 @@ def scrub(text: object) -> str:
 
 def describe(error: BaseException) -> str:
     return scrub(f"{type(error).__name__}: {scrub(error)}".removesuffix(": "))
+
+
+def shown_attrs(attrs: Mapping[str, str]) -> dict[str, str]:
+    """Attrs that are fit for a report or a metric's label: few, short, printable and without secrets."""
+    return {
+        scrub(name)[:_LONGEST_ATTR]: "***"
+        if re.search(f"(?i){_SECRET_NAME}", name)
+        else scrub(value)[:_LONGEST_ATTR]
+        for name, value in islice(attrs.items(), _MOST_ATTRS)
+    }
+
+
+def attrs_text(attrs: Mapping[str, str]) -> str:
+    return ",".join(f"{name}={value}" for name, value in shown_attrs(attrs).items())

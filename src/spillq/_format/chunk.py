@@ -1,13 +1,14 @@
-"""Entries in bulk: runs of consecutive entries kept as columns, and ordered lists of them."""
+"""Entries in bulk, kept as columns."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
-from itertools import accumulate, islice
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, compress
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Self, cast
 
 from msgspec import Struct
 
+from spillq._numbers import flags_of, spans_of
 from spillq._records import Totals, entry_id
 
 ENTRY_OVERHEAD = 96  # a bytes object's header, a time stamp and three list slots
@@ -22,6 +23,8 @@ class Run(NamedTuple):
 
 
 Position = tuple[Run, int]
+START: Position = (Run(-1, ""), 0)
+END: Position = (Run(1 << 64, ""), 0)
 
 
 class Origin(NamedTuple):
@@ -90,17 +93,19 @@ def weigh(payloads: list[bytes], metas: list[Meta | None]) -> tuple[int, int, in
 
 
 class Chunk:
-    """Entries [start, end) of one run, which share a retry state. Column index 0 is entry `base`.
+    """Entries [start, end) of one run, which share a retry state. Entry `start` has the column index `low`.
 
-    Chunks split and never merge, and a block is made of whole chunks, so a chunk lies in one block.
+    Chunks split, and merge only where they interleave. So a chunk lies in one segment.
     """
 
     def __init__(
         self, run: Run, start: int, payloads: list[bytes], metas: list[Meta | None], times: list[float]
     ) -> None:
         self.run = run
-        self.base = self.start = start
-        self.end = start + len(payloads)
+        self.low = 0
+        self.entries = len(payloads)
+        self.start = start
+        self.end = start + self.entries
         self.payloads = payloads
         self.metas = metas
         self.times = times
@@ -109,10 +114,11 @@ class Chunk:
         self.origin: Origin | None = None
         self.epoch: float | None = None  # added to a time gives the wall clock; None for this process's
         self.skew = 0.0  # added to a time gives this process's monotonic clock
+        self.attrs: bytes | None = None  # those of every entry, once they are known to be equal
         self.cursor = 0  # the next column index that a fast pop takes
 
     def __len__(self) -> int:
-        return self.end - self.start
+        return self.entries
 
     @property
     def position(self) -> Position:
@@ -120,144 +126,213 @@ class Chunk:
 
     @property
     def totals(self) -> Totals:
-        return Totals(self.end - self.start, self.events, self.size)
+        return Totals(self.entries, self.events, self.size)
 
     @property
     def oldest(self) -> float:
-        return self.times[self.start - self.base] + self.skew
+        return self.times[self.low] + self.skew
 
     @property
-    def id_range(self) -> tuple[str, range]:
-        """The run and the numbers in its entries' ids."""
-        run, shift = self.origin or (self.run.id, 0)
-        return run, range(self.start + shift, self.end + shift)
+    def numbers(self) -> Sequence[int]:
+        return range(self.start, self.end)
+
+    def spans(self) -> list[tuple[int, int]]:
+        """Its numbers, as ranges of consecutive ones."""
+        return [(self.start, self.end)]
+
+    def has(self, seq: int) -> bool:
+        return self.start <= seq < self.end
+
+    def index_of(self, seq: int) -> int:
+        """The column index of the first entry from `seq` on."""
+        return seq - self.start + self.low
+
+    def seq_at(self, index: int) -> int:
+        """The number of the entry at a column index, or `end` just past the last."""
+        return index - self.low + self.start
+
+    def end_for_count(self, count: int) -> int:
+        return self.seq_at(self.low + count) if count < self.entries else self.end
+
+    @property
+    def id_origin(self) -> Origin:
+        return self.origin or Origin(self.run.id, 0)
 
     def ids(self) -> Iterator[str]:
-        run, numbers = self.id_range
-        return (entry_id(run, number) for number in numbers)
+        run, shift = self.id_origin
+        return (entry_id(run, number + shift) for number in self.numbers)
+
+    def like(self, model: "Chunk") -> Self:
+        """Take on all that the entries of a chunk share."""
+        self.retry, self.epoch, self.skew, self.origin = model.retry, model.epoch, model.skew, model.origin
+        self.attrs = model.attrs
+        return self
 
     def slice(self, start: int, end: int) -> "Chunk":
-        low, high = start - self.base, end - self.base
-        part = Chunk(self.run, start, self.payloads[low:high], self.metas[low:high], self.times[low:high])
-        part.retry, part.epoch, part.skew, part.origin = self.retry, self.epoch, self.skew, self.origin
-        return part
+        low, high = start - self.start + self.low, end - self.start + self.low
+        return Chunk(
+            self.run, start, self.payloads[low:high], self.metas[low:high], self.times[low:high]
+        ).like(self)
+
+    def entry_at(self, index: int) -> "Chunk":
+        """One entry of the columns, even one that has left."""
+        return self.slice(seq := self.seq_at(index), seq + 1)
 
     def head(self, end: int) -> "Chunk":
         """The entries before `end`, with columns that hold nothing else."""
-        return self if end == self.end and self.start == self.base else self.slice(self.start, end)
+        return self if end == self.end and not self.low else self.slice(self.start, end)
+
+    def only(self, bits: int) -> "Chunk":
+        """The entries whose bits are set, counting from `start`."""
+        flags = flags_of(bits, self.end - self.start)
+        numbers = self.numbers
+        if not isinstance(numbers, range):
+            flags = bytes([flags[number - self.start] for number in numbers])
+        whole = self.head(self.end)
+        if 0 not in flags:
+            return whole
+        payloads, metas = list(compress(whole.payloads, flags)), list(compress(whole.metas, flags))
+        times = list(compress(whole.times, flags))
+        return chunk_of(self.run, list(compress(numbers, flags)), payloads, metas, times).like(self)
+
+    def consecutive_parts(self) -> "list[Chunk]":
+        return [self]
 
     def view(self) -> "Chunk":
         """A second chunk over the same columns, which stays as it is when this one is split."""
-        twin = Chunk.__new__(Chunk)
-        twin.run, twin.base, twin.start, twin.end = self.run, self.base, self.start, self.end
+        twin = object.__new__(type(self))
+        twin.run, twin.low, twin.entries, twin.start, twin.end = (
+            self.run,
+            self.low,
+            self.entries,
+            self.start,
+            self.end,
+        )
         twin.payloads, twin.metas, twin.times = self.payloads, self.metas, self.times
         twin.events, twin.size, twin.cost = self.events, self.size, self.cost
-        twin.retry, twin.epoch, twin.skew, twin.origin = self.retry, self.epoch, self.skew, self.origin
-        return twin
+        return twin.like(self)
 
     def without_payloads(self) -> "Chunk":
         twin = self.view()
         twin.payloads, twin.times = [], []
         return twin
 
+    def without(self, part: "Chunk") -> "list[Chunk]":
+        """What is left once a slice is taken out. It may be this chunk, changed."""
+        if part.start != self.start:
+            sides = (self.start, part.start), (part.end, self.end)
+            return [self.slice(start, end) for start, end in sides if start < end]
+        self.advance(part)
+        return [self]
+
     def advance(self, head: "Chunk") -> None:
-        self.start = head.end
-        self.events -= head.events
-        self.size -= head.size
-        self.cost -= head.cost
+        low = self.low + head.entries
+        self.start, self.low = self.seq_at(low), low
+        self.subtract(head)
+
+    def subtract(self, part: "Chunk") -> None:
+        self.entries -= part.entries
+        self.events -= part.events
+        self.size -= part.size
+        self.cost -= part.cost
+
+    def reweigh(self) -> None:
+        """Work out the sums again, after an interrupt."""
+        high = self.index_of(self.end)
+        self.entries = high - self.low
+        self.events, self.size, self.cost = weigh(self.payloads[self.low : high], self.metas[self.low : high])
 
     def end_for_cost(self, cost: int) -> int:
         """The end of the shortest head that costs at least this much, or of the whole chunk."""
         if cost >= self.cost:
             return self.end
-        seq = self.start
+        index = self.low
         while cost > 0:
-            cost -= entry_cost(self.payloads[seq - self.base], self.metas[seq - self.base])
-            seq += 1
-        return seq
+            cost -= entry_cost(self.payloads[index], self.metas[index])
+            index += 1
+        return self.seq_at(index)
 
     def end_for_size(self, size: float, end: int) -> int:
         """The end of the longest head before `end` whose payloads fit in `size` bytes."""
         if self.size <= size:
             return end
-        sizes = accumulate(map(len, self.payloads[self.start - self.base : end - self.base]))
-        return self.start + bisect_right(list(sizes), size)
+        sizes = accumulate(map(len, self.payloads[self.low : self.index_of(end)]))
+        return self.seq_at(self.low + bisect_right(list(sizes), size))
 
     def end_for_attrs(self, attrs: bytes, end: int) -> int:
         """The end of the longest head before `end` whose entries all have these attrs."""
-        metas = self.metas[self.start - self.base : end - self.base]
+        metas = self.metas[self.low : self.index_of(end)]
         if metas and is_uniform(metas):
             metas = metas[:1]
-        for offset, meta in enumerate(metas):
+        for index, meta in enumerate(metas, self.low):
             if (meta.attrs if meta else b"") != attrs:
-                return self.start + offset
+                return self.seq_at(index)
         return end
 
     def end_for_time(self, cutoff: float) -> int:
         """The end of the entries pushed at or before `cutoff`."""
-        low, high = self.start - self.base, self.end - self.base
-        return self.base + bisect_right(self.times, cutoff, low, high, key=self.skew.__add__)
+        high = self.low + self.entries
+        return self.seq_at(bisect_right(self.times, cutoff, self.low, high, key=self.skew.__add__))
 
     def keyed(self) -> Iterator[tuple[int, bytes]]:
-        metas = self.metas[self.start - self.base : self.end - self.base]
+        metas = self.metas[self.low : self.low + self.entries]
         if not is_uniform(metas) or (metas[0] and metas[0].key):
-            yield from ((seq, meta.key) for seq, meta in enumerate(metas, self.start) if meta and meta.key)
+            pairs = zip(self.numbers, metas, strict=True)
+            yield from ((seq, meta.key) for seq, meta in pairs if meta and meta.key)
+
+
+class SparseChunk(Chunk):
+    """Some of the entries in [start, end), such as one partition's. The column `seqs` says which."""
+
+    def __init__(
+        self, run: Run, seqs: list[int], payloads: list[bytes], metas: list[Meta | None], times: list[float]
+    ) -> None:
+        super().__init__(run, seqs[0], payloads, metas, times)
+        self.seqs, self.end = seqs, seqs[-1] + 1
+
+    @property
+    def numbers(self) -> Sequence[int]:
+        return self.seqs[self.low :] if self.low else self.seqs
+
+    def spans(self) -> list[tuple[int, int]]:
+        return spans_of(self.numbers)
+
+    def has(self, seq: int) -> bool:
+        return seq == self.start or (self.start < seq < self.end and self.seq_at(self.index_of(seq)) == seq)
+
+    def index_of(self, seq: int) -> int:
+        return bisect_left(self.seqs, seq, self.low)
+
+    def seq_at(self, index: int) -> int:
+        return self.seqs[index] if index < len(self.seqs) else self.end
+
+    def slice(self, start: int, end: int) -> Chunk:
+        cut = slice(self.index_of(start), self.index_of(end))
+        return chunk_of(self.run, self.seqs[cut], self.payloads[cut], self.metas[cut], self.times[cut]).like(
+            self
+        )
+
+    def view(self) -> Chunk:
+        twin = cast(SparseChunk, super().view())
+        twin.seqs = self.seqs
+        return twin
+
+    def entry_at(self, index: int) -> Chunk:
+        cut = slice(index, index + 1)
+        return Chunk(self.run, self.seqs[index], self.payloads[cut], self.metas[cut], self.times[cut]).like(
+            self
+        )
+
+    def consecutive_parts(self) -> list[Chunk]:
+        return [self.slice(start, end) for start, end in self.spans()]
+
+
+def chunk_of(
+    run: Run, seqs: list[int], payloads: list[bytes], metas: list[Meta | None], times: list[float]
+) -> Chunk:
+    if seqs and seqs[-1] - seqs[0] >= len(seqs):
+        return SparseChunk(run, seqs, payloads, metas, times)
+    return Chunk(run, seqs[0] if seqs else 0, payloads, metas, times)
 
 
 position_of, end_of = attrgetter("run", "start"), attrgetter("run", "end")
-
-
-class ChunkList:
-    """Chunks in delivery order, with their sums."""
-
-    __slots__ = ("chunks", "cost", "entries", "size")
-
-    def __init__(self) -> None:
-        self.chunks: list[Chunk] = []
-        self.entries = self.size = self.cost = 0
-
-    def add(self, chunk: Chunk) -> None:
-        chunks = self.chunks
-        if not chunks or (chunks[-1].run, chunks[-1].start) < (chunk.run, chunk.start):
-            chunks.append(chunk)
-        else:
-            chunks.insert(self._index(chunk.run, chunk.start), chunk)
-        self.entries += chunk.end - chunk.start
-        self.size += chunk.size
-        self.cost += chunk.cost
-
-    def remove(self, part: Chunk) -> None:
-        """Take out a listed chunk, or a slice of one."""
-        chunks = self.chunks
-        is_first = chunks[0].start == part.start and chunks[0].run == part.run
-        index = 0 if is_first else self._index(part.run, part.start)
-        chunk = chunks[index]
-        if part.start == chunk.start and part.end < chunk.end:
-            chunk.advance(part)
-        elif part.start == chunk.start:
-            del chunks[index]
-        else:
-            sides = (chunk.start, part.start), (part.end, chunk.end)
-            chunks[index : index + 1] = [chunk.slice(start, end) for start, end in sides if start < end]
-        self.entries -= part.end - part.start
-        self.size -= part.size
-        self.cost -= part.cost
-
-    def find(self, run: Run, seq: int) -> Chunk | None:
-        if self.chunks and (chunk := self.chunks[0]).run is run and seq < chunk.end:
-            return chunk if chunk.start <= seq else None
-        index = self._index(run, seq)
-        if index < len(self.chunks) and (chunk := self.chunks[index]).run == run and chunk.start <= seq:
-            return chunk
-        return None
-
-    def from_position(self, run: Run, seq: int) -> Iterator[Chunk]:
-        """The chunks that end after a position."""
-        return islice(self.chunks, self._index(run, seq), None)
-
-    def between(self, run: Run, start: int, end: int) -> list[Chunk]:
-        """The chunks that overlap [start, end)."""
-        return self.chunks[self._index(run, start) : bisect_left(self.chunks, (run, end), key=position_of)]
-
-    def _index(self, run: Run, seq: int) -> int:
-        return bisect_right(self.chunks, (run, seq), key=end_of)

@@ -71,7 +71,7 @@ class LostEntries(Sequence[LostEntry]):
         return [
             LostEntry(_first_id(name, meta), key_of(meta), attrs_of(meta), meta.events if meta else 1)
             for chunk in self._chunks
-            for name, meta in zip(chunk.ids(), chunk.metas[chunk.start - chunk.base :], strict=False)
+            for name, meta in zip(chunk.ids(), chunk.metas[chunk.low :], strict=False)
         ]
 
     def __len__(self) -> int:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spillq._format.blocks import Mark, decode_block, decode_marks, unsettled_parts
+from spillq._format.blocks import decode_block
 from spillq._format.chunk import Chunk, Run
 from spillq._format.entries import entries_of, readable_payloads_of
-from spillq._ranges import RangeMap
+from spillq._format.marks import MarkMap, decode_marks
 from spillq._records import Entry, EntryState
 from spillq._storage.cipher import Cipher
 from spillq._storage.frame import DamagedValue, context_of, is_intact
@@ -100,7 +100,7 @@ def _read_copy(site: SegmentPath, cipher: Cipher | None) -> Contents:
     contents, key, damaged = Contents(), site.key, 0
     cipher = cipher if site.run.key_id else None
     lacks_key = site.run.key_id and not cipher
-    marks: RangeMap[Mark] = RangeMap()
+    marks = MarkMap()
     expected = site.label.summary.totals.entries if site.label else 0
     try:
         if site.label and os.stat(label_path := f"{site.folder}/{site.label}").st_size:
@@ -122,7 +122,7 @@ def _read_copy(site: SegmentPath, cipher: Cipher | None) -> Contents:
             damaged += 1
             continue
         if summary.end <= site.limit:
-            parts = [part for it in chunks for part in unsettled_parts(it, marks, it.start, it.end)]
+            parts = [part for it in chunks for part in marks.unsettled_parts(it)]
             contents.blocks.append(block)
             contents.chunks += parts
             contents.entries += summary.totals.entries if lacks_key else sum(map(len, parts))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from spillq._records import DropReason, Stats, Totals
+from spillq._records import DropReason, HeldUp, Stats, Totals
 
 
 class DeliveryStatus(Struct, frozen=True, kw_only=True):
@@ -17,6 +17,8 @@ class DeliveryStatus(Struct, frozen=True, kw_only=True):
     last_success_at: float | None = None
     next_attempt_at: float | None = None
     failed_sends: int = 0
+    held_up_partitions: int = 0
+    held_up: list[HeldUp] = []
 
 
 class RunStatus(Struct, frozen=True, kw_only=True):

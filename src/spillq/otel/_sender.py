@@ -1,20 +1,15 @@
 """The forwarder's `send` for OTLP, over either transport."""
 
 import logging
-import math
 import os
 import time
-from bisect import bisect_right
-from itertools import accumulate
 from typing import Protocol
 
 from opentelemetry import context, trace
 
 from spillq import Batch
 from spillq._clock import Throttle
-from spillq._delivery.batch import ack_part
 from spillq._delivery.destinations import Destination
-from spillq._delivery.outcomes import TimedOut
 from spillq.http._headers import masked_text
 from spillq.otel._http import HttpTransport
 from spillq.otel._options import Options
@@ -55,35 +50,21 @@ class OtlpSender:
         self.destination = Destination.at(options.endpoint, options.headers)
         self.sending_since: float | None = None
         self.refused_events = {"receiver": 0, "encoder": 0}
-        self._most_bytes = math.inf
         self._throttle = Throttle(_WARNING_INTERVAL)
 
     def __call__(self, batch: Batch[bytes]) -> None:
         token = context.attach(_QUIET)
         try:
-            payloads, start = batch.payloads, 0
-            ends = [0, *accumulate(map(len, payloads))]
-            while start < len(payloads):
-                end = max(bisect_right(ends, ends[start] + self._most_bytes) - 1, start + 1)
-                self._send(b"".join(payloads[start:end]))
-                if end < len(payloads) and not ack_part(batch, batch.entries[start:end]):
-                    return  # the forwarder has closed, and the rest is back in the buffer
-                start = end
+            self._send(b"".join(batch.payloads))
         finally:
             context.detach(token)
 
     def _send(self, request: bytes) -> None:
-        self.sending_since = started = time.monotonic()
+        self.sending_since = time.monotonic()
         try:
             answer = self.transport.send(request)
-        except TimedOut:
-            # A slow link or receiver might never finish a merged request in time, and recovery would stall.
-            self._most_bytes = len(request) / 2
-            raise
         finally:
             self.sending_since = None
-        if time.monotonic() - started < (self._options.timeout or math.inf) / 4:
-            self._most_bytes = max(self._most_bytes, len(request) * 2)
         count, message = self._options.signal.refusal(answer)
         if count or message:
             self.note_refusal("receiver", count, masked_text(message, self._options.headers.items()))

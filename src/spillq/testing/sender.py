@@ -8,7 +8,7 @@ from typing import Any
 from spillq import ConfigError
 from spillq._delivery.base import ForwarderBase, clock_of, next_send_at
 from spillq._delivery.batch import BatchBase
-from spillq._delivery.classify import verdict_on
+from spillq._delivery.classify import Judge
 from spillq._settings import Duration, checked
 from spillq._units import parse_duration
 from spillq.testing.clock import FakeClock
@@ -30,6 +30,7 @@ class ScriptedSender:
         self.delivered: list[Any] = []
         self.times: list[float] = []  # of each call, on the buffer's wall clock
         self._lock = threading.Lock()
+        self._judge = Judge(None, warn=False)
 
     def __call__(self, batch: BatchBase[Any]) -> object:
         now = clock_of(batch).time()
@@ -42,8 +43,10 @@ class ScriptedSender:
         if isinstance(step, type) and issubclass(step, BaseException):
             raise step()
         value = step(batch) if callable(step) else step
-        if verdict_on(value, None, now, batch) is None:
+        if (verdict := self._judge.verdict_on(value, now, batch)) is None:
             self.delivered += batch.payloads
+        elif verdict.items is not None:
+            self.delivered += [it for index, it in enumerate(batch.payloads) if index not in verdict.items]
         return value
 
 

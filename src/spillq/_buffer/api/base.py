@@ -153,10 +153,10 @@ class BufferBase(Generic[T]):
                 kept.append(chunk)
                 values.append(decoded)
                 continue
-            start = chunk.start
+            low = 0
             for refusal, alike in groupby(decoded, _refusal_of):
                 span = list(alike)
-                part, start = chunk.slice(start, start + len(span)), start + len(span)
+                part, low = chunk.slice(chunk.seq_at(low), chunk.seq_at(low + len(span))), low + len(span)
                 if refusal:
                     self._engine.call(settling.bury_undecodable, lease, part, refusal)
                 else:
@@ -165,7 +165,7 @@ class BufferBase(Generic[T]):
         return kept, values
 
     def _bury_popped(self, chunk: Chunk, index: int, error: Exception) -> None:
-        part = chunk.slice(chunk.base + index, chunk.base + index + 1)
+        part = chunk.entry_at(index)
         self._engine.call(settling.bury_undecodable, None, part, _refusal(error))
 
     def _entries_of(self, pending: list[PendingChunk], wanted: EntryState | None) -> Iterator[Entry[T]]:

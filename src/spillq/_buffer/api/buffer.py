@@ -13,7 +13,7 @@ from spillq._buffer.operations import browsing, closing, pushing, taking
 from spillq._buffer.state.keys import handle_of
 from spillq._clock import Clock
 from spillq._config import ConfigSource, arguments_from
-from spillq._format.chunk import ENTRY_OVERHEAD, Meta, entry_cost
+from spillq._format.chunk import ENTRY_OVERHEAD, START, Meta, entry_cost
 from spillq._format.payload import decode
 from spillq._platform.waking import ThreadWaker, complete
 from spillq._records import (
@@ -226,7 +226,7 @@ class RetryBuffer(BufferBase[T]):
     def _pending_entries(self, wanted: EntryState | None) -> Iterator[Entry[T]]:
         engine, state = self._engine, self._engine.state
         _pin = engine.run(taking.pin(state))  # positions hold for as long as it lives
-        position, end = browsing.START, (state.run, engine.call(lambda state: state.live.next_seq))
+        position, end = START, (state.run, engine.call(lambda state: state.live.next_seq))
         while position < end:
             page = browsing.page(state, state.live, position, end, leased_only=wanted == "leased")
             pending, position = engine.run(page)

@@ -7,9 +7,10 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from spillq._buffer.api.arguments import wait_of
 from spillq._buffer.api.buffer import RetryBuffer
-from spillq._buffer.operations import pushing, settling, taking
+from spillq._buffer.operations import partitions, pushing, settling, taking
 from spillq._buffer.state import Cause, LeaseState, Steps
 from spillq._buffer.state.outbox import Subscriber
+from spillq._buffer.state.scans import Scan
 from spillq._format.chunk import Chunk, Position
 from spillq._format.entries import entries_of, readable_payloads_of
 from spillq._platform.waking import Waker
@@ -92,18 +93,50 @@ class Consumer(Generic[T]):
         """When a delay or a lease next ends."""
         return self._state.next_due()
 
-    def waiting_since(self, most_entries: int, most_bytes: int) -> float:
+    @property
+    def is_remote(self) -> bool:
+        return self._state.ownership.is_remote
+
+    @property
+    def memory_start(self) -> Position:
+        return self._state.run, self._state.live.resident
+
+    @property
+    def end(self) -> Position:
+        """Where the next entry will be pushed."""
+        return self._state.run, self._state.live.next_seq
+
+    def waiting_since(self, start: Position, most_entries: int, most_bytes: int) -> float:
         """When the next entry was pushed: infinity if there is none, and -infinity if it should not wait."""
-        state, live, settings = self._state, self._state.live, self._state.settings
+        state, memory, settings = self._state, self._state.live.memory, self._state.settings
         if state.ownership.may_miss_older:
             return -math.inf
-        if (front := live.front(memory_first=False)) is None:
+        if start[0] is not state.run or start[1] < state.live.resident:
+            if state.live.disk.front(start):
+                return -math.inf
+            start = self.memory_start
+        if (front := memory.first_ready(start[1])) is None:
             return math.inf
-        fills_batch = live.memory.entries >= most_entries or live.memory.size >= most_bytes
-        nears_spill = state.overflow.memory_cost() * 4 >= settings.max_memory_bytes
+        # Entries before the start are held up, so they fill no batch, and haste frees none of their room.
+        waiting = min(state.live.next_seq - max(start[1], front.start), memory.entries)
+        share = waiting / memory.entries
+        fills_batch = waiting >= most_entries or memory.size * share >= most_bytes
+        nears_spill = state.overflow.memory_cost() * share * 4 >= settings.max_memory_bytes
         nears_drop = state.pending * 2 >= (settings.max_entries or math.inf)
-        is_urgent = live.disk.entries or fills_batch or nears_spill or nears_drop
-        return front.oldest if isinstance(front, Chunk) and not is_urgent else -math.inf
+        return -math.inf if fills_batch or nears_spill or nears_drop else front.oldest
+
+    def shows_other_attrs(self, attrs: bytes) -> bool:
+        """Whether an entry with other attrs is queued, as far as can be seen without reading."""
+        live = self._state.live
+        live.memory.close_tail()
+        chunks = (*live.disk.cache.chunks, *live.memory.ready.chunks)
+        return any(chunk.attrs != attrs and live.group(chunk).attrs != attrs for chunk in chunks)
+
+    def count_between(self, start: Position, stop: Position) -> float:
+        return partitions.count_between(self._state, start, stop)
+
+    def position_after(self, start: Position, entries: float) -> Position:
+        return partitions.position_after(self._state, start, entries)
 
     def expect_new_segments(self) -> None:
         self._state.ownership.expect_new_segments()
@@ -113,11 +146,18 @@ class Consumer(Generic[T]):
     def begin(self) -> Steps[None]:
         return taking.begin_consuming(self._state)
 
-    def take(self, lease: LeaseState, request: taking.Request) -> Steps[list[Chunk]]:
-        return taking.take(self._state, lease, request, math.inf)
+    def take(self, lease: LeaseState, wanted: partitions.Wanted) -> Steps[partitions.Found]:
+        return partitions.take_partition(self._state, lease, wanted)
 
-    def take_ids(self, lease: LeaseState, ids: Sequence[str]) -> Steps[list[Chunk]]:
-        return taking.take_ids(self._state, lease, ids, math.inf)
+    def begin_scan(self, scan: Scan) -> Scan:
+        self._state.live.scans.add(scan)
+        return scan
+
+    def end_scan(self, scan: Scan) -> None:
+        self._state.live.scans.drop(scan)
+
+    def restart_scans(self) -> None:
+        self._state.live.scans.reopen_all()
 
     # Settle
 
@@ -127,17 +167,14 @@ class Consumer(Generic[T]):
     def ack(self, lease: LeaseState, ids: Sequence[str] | None) -> Steps[int]:
         return settling.ack(self._state, lease, ids)
 
-    def fail(self, lease: LeaseState, error: str) -> Steps[int]:
-        return settling.fail(self._state, lease, None, error, 0.0)
+    def fail(self, lease: LeaseState, cause: Cause) -> Steps[int]:
+        return settling.fail(self._state, lease, None, cause, 0.0)
 
-    def dead_letter(self, lease: LeaseState, cause: Cause) -> Steps[int]:
-        return settling.dead_letter(self._state, lease, None, cause)
+    def dead_letter(self, lease: LeaseState, cause: Cause, ids: Sequence[str] | None = None) -> Steps[int]:
+        return settling.dead_letter(self._state, lease, ids, cause)
 
-    def release(self, lease: LeaseState, part: Chunk | None = None) -> None:
-        self._state.release(lease, [part] if part else list(lease.unsettled.chunks))
-
-    def expire_after(self, lease: LeaseState, seconds: float) -> None:
-        settling.extend(self._state, lease, seconds)
+    def release(self, lease: LeaseState) -> None:
+        self._state.release_all(lease)
 
     # Subscribe
 

@@ -7,7 +7,7 @@ from spillq._buffer.api.arguments import Part, ids_of
 from spillq._buffer.api.base import BufferBase
 from spillq._buffer.operations import browsing, dead_letters
 from spillq._buffer.state import State, Steps
-from spillq._format.chunk import Chunk, Position
+from spillq._format.chunk import START, Chunk, Position
 from spillq._format.dead_record import unpack_dead_record
 from spillq._format.entries import entries_of, readable_payloads_of
 from spillq._records import DeadLetter
@@ -68,7 +68,7 @@ class DeadLetters(Generic[T]):
 
     def _pages(self) -> Iterator[list[Chunk]]:
         engine, state = self._engine, self._engine.state
-        position, end = browsing.START, engine.run(dead_letters.begin(state))
+        position, end = START, engine.run(dead_letters.begin(state))
         try:
             while position < end:
                 pending, position = engine.run(browsing.page(state, state.dead, position, end))

@@ -76,7 +76,9 @@ class LeaseBase(Generic[T]):
 
     def _fail(self, reason: object, retry_after: Duration | None, entries: Part) -> Steps[int]:
         delay = checked("retry_after", retry_after or 0, parse_duration)
-        return settling.fail(self._engine.state, self._own(), ids_of(entries), reason_of(reason), delay)
+        return settling.fail(
+            self._engine.state, self._own(), ids_of(entries), Cause(reason_of(reason)), delay
+        )
 
     def _dead_letter(
         self, reason: object, status: int | str | None, problem: object, entries: Part

@@ -8,7 +8,7 @@ from msgspec import Struct
 from spillq._buffer.state import SegmentState, State, Steps, Task
 from spillq._buffer.state.overflow import DropOverflow
 from spillq._errors import BufferFull, EntryTooLarge
-from spillq._format.chunk import ENTRY_OVERHEAD, Chunk
+from spillq._format.chunk import ENTRY_OVERHEAD, START, Chunk
 from spillq._records import DropReason
 
 _RECHECK = 0.25  # seconds between a blocked push's looks at a disk that other programs may free
@@ -99,7 +99,7 @@ def make_room(
         if full := not dropping and limit_in_the_way(state, room, entries, cost):
             pass
         elif entries > room.entries and (unread := _drop_oldest(state, entries - room.entries, may_load)):
-            may_load = not (yield from state.jobs.wait_for(Task.LOAD, state.live, unread, None)).error
+            may_load = not (yield from state.jobs.wait_for(Task.LOAD, state.live, unread, START)).error
         elif isinstance(overflow, DropOverflow):
             return overflow.rebalance(cost)
         elif cost > room.disk:
@@ -139,7 +139,7 @@ def _drop_oldest(state: State, surplus: float, may_load: bool) -> SegmentState |
         chunk = front if isinstance(front, Chunk) else log.memory.oldest()
         if not chunk:
             break
-        part = chunk.head(min(chunk.end, chunk.start + count))
+        part = chunk.head(chunk.end_for_count(count))
         count -= len(part)
         state.evict(log, part, DropReason.MAX_ENTRIES)
         state.read_ahead()

@@ -2,9 +2,7 @@
 
 from spillq._buffer.operations.taking import look_up
 from spillq._buffer.state import LeaseState, Log, State, Steps, Task
-from spillq._format.chunk import Chunk, Position, Run
-
-START: Position = (Run(-1, ""), 0)
+from spillq._format.chunk import Chunk, Position
 
 PendingChunk = tuple[Chunk, LeaseState | None]
 
@@ -45,7 +43,7 @@ def page(
             if not lease and (alive := part.end_for_time(state.cutoff)) > part.start:
                 part = part.slice(alive, part.end)
             if part:
-                pending.append((part, lease))
+                pending += [(it, lease) for it in part.consecutive_parts()]
     return sorted(pending, key=lambda it: it[0].position), end
 
 

@@ -30,7 +30,7 @@ def push(
     holder = key and state.holder_of(key)
     segment = holder and state.live.find(*holder)
     if holder and isinstance(segment, SegmentState) and segment.next_time <= state.cutoff:
-        yield from state.jobs.wait_for(Task.LOAD, state.live, segment, holder[1])  # which may expire it
+        yield from state.jobs.wait_for(Task.LOAD, state.live, segment, holder)  # which may expire it
         holder = state.holder_of(key)
     if not holder:
         yield from make_room(state, 1, cost, deadline_of(state, wait), mode_of(state))

@@ -16,17 +16,26 @@ def select(state: State, lease: LeaseState, ids: Sequence[str] | None) -> list[C
     spans: list[tuple[Chunk, int, int]] = []
     for run, seq in positions_of_ids(state, ids):
         if spans and spans[-1][0].run is run and spans[-1][2] == seq < spans[-1][0].end:
-            spans[-1] = (*spans[-1][:2], seq + 1)
+            spans[-1] = (*spans[-1][:2], _after(spans[-1][0], seq))
         elif chunk := lease.unsettled.find(run, seq):
-            spans.append((chunk, seq, seq + 1))
+            spans.append((chunk, seq, _after(chunk, seq)))
     return [chunk.slice(start, end) for chunk, start, end in spans]
+
+
+def _after(chunk: Chunk, seq: int) -> int:
+    return chunk.seq_at(chunk.index_of(seq) + 1)
+
+
+def _select_consecutive(state: State, lease: LeaseState, ids: Sequence[str] | None) -> list[Chunk]:
+    """Delays and moves are kept by range."""
+    return [part for chunk in select(state, lease, ids) for part in chunk.consecutive_parts()]
 
 
 def _consume(state: State, lease: LeaseState, ids: Sequence[str] | None) -> int:
     parts = select(state, lease, ids)
     count = 0
     for part in parts:
-        count += part.end - part.start
+        count += part.entries
         state.retire_leased(lease, part, Outcome.CONSUMED)
     return count
 
@@ -67,16 +76,18 @@ def extend(state: State, lease: LeaseState, seconds: float) -> bool:
     return bool(lease.unsettled.chunks)
 
 
-def fail(state: State, lease: LeaseState, ids: Sequence[str] | None, error: str, delay: float) -> Steps[int]:
-    parts = select(state, lease, ids)
+def fail(
+    state: State, lease: LeaseState, ids: Sequence[str] | None, cause: Cause, delay: float
+) -> Steps[int]:
+    parts = _select_consecutive(state, lease, ids)
     count, most = sum(map(len, parts)), state.settings.max_attempts
     state.ledger.count_failed(count)
     for part in parts:
         attempts, not_before = part.retry.attempts + 1, state.now + delay if delay else 0.0
-        retry = RetryState(attempts, error, not_before, part.retry.progress)
+        retry = RetryState(attempts, cause.reason, not_before, part.retry.progress)
         if most is not None and attempts >= most:
-            cause = Cause(f"gave up after {attempts} attempts: {error}")
-            state.moves.bury(lease, part, cause, retry)
+            last = cause._replace(reason=f"gave up after {attempts} attempts: {cause.reason}")
+            state.moves.bury(lease, part, last, retry)
         else:
             state.retry_later(lease, part, retry)
     yield from state.overflow.bound_dead_letters()
@@ -85,7 +96,7 @@ def fail(state: State, lease: LeaseState, ids: Sequence[str] | None, error: str,
 
 
 def dead_letter(state: State, lease: LeaseState, ids: Sequence[str] | None, cause: Cause) -> Steps[int]:
-    parts = select(state, lease, ids)
+    parts = _select_consecutive(state, lease, ids)
     for part in parts:
         state.moves.bury(lease, part, cause, part.retry)
     yield from state.overflow.bound_dead_letters()
@@ -96,10 +107,11 @@ def dead_letter(state: State, lease: LeaseState, ids: Sequence[str] | None, caus
 def bury_undecodable(state: State, lease: LeaseState | None, part: Chunk, cause: Cause) -> None:
     """Make dead letters of entries whose bytes are intact. With no lease, a pop has consumed them."""
     if lease:
-        for leased in select(state, lease, list(part.ids())):
+        for leased in _select_consecutive(state, lease, list(part.ids())):
             state.moves.bury(lease, leased, cause, leased.retry)
     else:
-        state.moves.bury_popped(part, cause)
+        for popped in part.consecutive_parts():
+            state.moves.bury_popped(popped, cause)
     warning = f"an entry has become a dead letter, as will any like it: {cause.reason}"
     state.outbox.warn_sparingly("codec", warning, state.now)
     state.overflow.rebalance()

@@ -8,7 +8,7 @@ from spillq._buffer.operations.closing import sync_settled
 from spillq._buffer.state import LeaseState, Log, SegmentState, State, Steps, Task
 from spillq._buffer.state.overflow import UNWRITTEN_DEAD
 from spillq._buffer.state.segments import Pin
-from spillq._format.chunk import Chunk, Position
+from spillq._format.chunk import START, Chunk, Position
 from spillq._records import DropReason
 
 RETRY_READ = 0.5  # seconds before a store that failed to be read is asked again
@@ -80,7 +80,7 @@ def take(state: State, lease: LeaseState, request: Request, expires_after: float
             if lease.unsettled.chunks or state.now >= deadline:
                 break
             yield min(deadline, state.next_due(), math.inf if readable else retry_at)
-        chunks = _hand_out(state, lease, expires_after)
+        chunks = hand_out(state, lease, expires_after)
     except BaseException:
         state.release_all(lease)
         raise
@@ -89,51 +89,71 @@ def take(state: State, lease: LeaseState, request: Request, expires_after: float
     return chunks
 
 
-def _hand_out(state: State, lease: LeaseState, expires_after: float) -> list[Chunk]:
+def hand_out(state: State, lease: LeaseState, expires_after: float, start: Position = START) -> list[Chunk]:
     if lease.unsettled.chunks:
         state.leases.set_expiry(lease, state.now + expires_after)
-        state.read_ahead()
+        state.read_ahead(start)
     return [chunk.view() for chunk in lease.unsettled.chunks]
+
+
+class Fetcher:
+    """Has the worker claim and read for one take, and remembers what is not worth asking again."""
+
+    __slots__ = ("_may_claim", "_state", "readable")
+
+    def __init__(self, state: State, *, readable: bool = True, may_claim: bool = True) -> None:
+        self._state = state
+        self.readable = readable
+        self._may_claim = readable and may_claim
+
+    def should_claim(self, front: Chunk | SegmentState | None, *, memory_first: bool, idle: bool) -> bool:
+        return self._may_claim and self._state.ownership.should_claim(
+            front, memory_first=memory_first, idle=idle
+        )
+
+    def claim(self) -> Steps[None]:
+        job = yield from self._state.jobs.wait_for(Task.CLAIM, False)
+        self._may_claim, self.readable = bool(job.result), not job.error
+
+    def load(self, segment: SegmentState, start: Position) -> Steps[None]:
+        if (yield from self._state.jobs.wait_for(Task.LOAD, self._state.live, segment, start)).error:
+            self._may_claim = self.readable = False
 
 
 def _fill(
     state: State, lease: LeaseState, request: Request, *, first_look: bool, readable: bool
 ) -> Steps[bool]:
     """Take what can be had without waiting for a push. Return False if the store failed."""
-    log, taken, ownership, memory_first = state.live, lease.unsettled, state.ownership, request.memory_first
-    may_claim = readable
-    attrs = None
+    log, taken, memory_first = state.live, lease.unsettled, request.memory_first
+    fetcher, attrs = Fetcher(state, readable=readable), None
     while taken.entries < request.entries and not state.closing:
         if state.settings.max_age is not None:
             state.expire()
         front = log.front(memory_first=memory_first)
-        if isinstance(front, SegmentState) and not readable:
-            front = ownership.front_without_store()
-        idle = first_look and not taken.chunks
-        if may_claim and ownership.should_claim(front, memory_first=memory_first, idle=idle):
-            job = yield from state.jobs.wait_for(Task.CLAIM, False)
-            may_claim, readable = bool(job.result), not job.error
+        if isinstance(front, SegmentState) and not fetcher.readable:
+            front = state.ownership.front_without_store()
+        if fetcher.should_claim(front, memory_first=memory_first, idle=first_look and not taken.chunks):
+            yield from fetcher.claim()
         elif front is None:
             break
         elif isinstance(front, SegmentState):
-            if (yield from state.jobs.wait_for(Task.LOAD, log, front, None)).error:
-                may_claim = readable = False
+            yield from fetcher.load(front, START)
         else:
-            end = min(front.end, front.start + request.entries - taken.entries)
+            end = front.end_for_count(request.entries - taken.entries)
             if request.same_attrs:
                 if attrs is None:
-                    meta = front.metas[front.start - front.base]
+                    meta = front.metas[front.low]
                     attrs = meta.attrs if meta else b""
                 end = front.end_for_attrs(attrs, end)
             end = front.end_for_size(request.size - taken.size, end)
             if not taken.chunks:
-                end = max(end, front.start + 1)
+                end = max(end, front.end_for_count(1))
             whole = end == front.end
             if end > front.start:
                 state.take(lease, front.head(end))
             if not whole:
                 break
-    return readable
+    return fetcher.readable
 
 
 def locate(state: State, log: Log, position: Position) -> Steps[Chunk | None]:
@@ -141,7 +161,7 @@ def locate(state: State, log: Log, position: Position) -> Steps[Chunk | None]:
     run, seq = position
     while isinstance(found := log.find(run, seq), SegmentState):
         log.disk.end_delay(found, seq, seq + 1)
-        if error := (yield from state.jobs.wait_for(Task.LOAD, log, found, seq)).error:
+        if error := (yield from state.jobs.wait_for(Task.LOAD, log, found, position)).error:
             raise error
     return found.slice(seq, seq + 1) if found else None
 
@@ -154,7 +174,7 @@ def take_ids(state: State, lease: LeaseState, ids: Sequence[str], expires_after:
             if part := (yield from locate(state, state.live, position)):
                 state.ensure_open()
                 state.take(lease, part)
-        return _hand_out(state, lease, expires_after)
+        return hand_out(state, lease, expires_after)
     except BaseException:
         state.release_all(lease)
         raise

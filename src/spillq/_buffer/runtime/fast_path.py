@@ -68,20 +68,20 @@ class FastPath:
     def pending(self, state: State) -> int:
         """Under the lock, the number of pending entries, with the fast calls that are not yet counted."""
         tail = state.live.memory.tail
-        pushed = tail.base + len(tail.payloads) - tail.end
-        popped = sum(chunk.base + chunk.cursor - chunk.start for chunk in self._open_fronts)
+        pushed = len(tail.payloads) - tail.low - tail.entries
+        popped = sum(chunk.cursor - chunk.low for chunk in self._open_fronts)
         return state.pending + pushed - popped
 
     def close(self, state: State) -> None:
         self.room, self.fronts = -1, _SHUT
         log = state.live
         tail = log.memory.tail
-        if tail.base + len(tail.payloads) > tail.end:
+        if len(tail.payloads) > tail.low + tail.entries:
             state.ledger.count_pushed(*log.count_appended(self.opened_at), self.opened_at)
         while self._open_fronts:
             chunk = self._open_fronts.pop()
-            if (end := chunk.base + chunk.cursor) > chunk.start:
-                state.evict(log, chunk.slice(chunk.start, end), Outcome.CONSUMED)
+            if chunk.cursor > chunk.low:
+                state.evict(log, chunk.slice(chunk.start, chunk.seq_at(chunk.cursor)), Outcome.CONSUMED)
         self.is_open = False
 
     def open(self, state: State) -> None:
@@ -114,7 +114,7 @@ class FastPath:
             far = far if segment and segment.claimed else ()
         until = state.next_due()
         for chunk in (near, *far):
-            chunk.cursor = chunk.start - chunk.base
+            chunk.cursor = chunk.low
             if (max_age := state.settings.max_age) is not None:
                 until = min(until, (chunk.oldest if chunk else state.now) + max_age)
         self._open_fronts = [*far, near]

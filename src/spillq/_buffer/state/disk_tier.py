@@ -3,16 +3,19 @@
 import heapq
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator
-from itertools import chain, count
+from itertools import chain, count, islice
 from operator import attrgetter
 
-from spillq._format.blocks import Mark, Settled, unsettled_parts
-from spillq._format.chunk import Chunk, ChunkList, Run, end_of
+from spillq._buffer.state.scans import Scans
+from spillq._format.chunk import START, Chunk, Position, Run, end_of
+from spillq._format.chunk_list import ChunkList
+from spillq._format.marks import Mark, MarkMap, Settled
+from spillq._numbers import NumberSet
 from spillq._ranges import RangeMap
 from spillq._records import NOTHING, Totals
 from spillq._storage.protocol import Segment
 
-CACHE_BYTES = 8 << 20
+CACHE_BYTES = 12 << 20
 
 
 class SegmentState:
@@ -35,8 +38,8 @@ class SegmentState:
         self.next_time = oldest  # about when its oldest unread entry was pushed
         self.live = record.live
         self.unloaded = NOTHING
-        self.marks: RangeMap[Mark] = RangeMap()
-        self.unread: RangeMap[bool] = RangeMap()
+        self.marks = MarkMap()
+        self.unread = NumberSet()
         self.delayed: RangeMap[float] = RangeMap()
         self.claimed = False  # taken from the store, not written here
         self.compacted = NOTHING  # what was live when it was last rewritten
@@ -45,16 +48,25 @@ class SegmentState:
 
     def unloaded_parts(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Of chunks that were read from it, the entries that are only on disk."""
-        for it in chunks:
-            for start, end in self.unread.within(it.start, it.end) + self.delayed.within(it.start, it.end):
-                yield from unsettled_parts(it, self.marks, start, end)
+        for chunk in chunks:
+            yield from self.unread_parts(chunk)
+            for start, end in self.delayed.within(chunk.start, chunk.end):
+                yield from self.marks.unsettled_parts(chunk.slice(start, end))
+
+    def unread_parts(self, chunk: Chunk) -> Iterator[Chunk]:
+        bits = self.unread.bits(chunk.start, chunk.end)
+        if bits.bit_count() < chunk.end - chunk.start:
+            chunk = chunk.only(bits)
+        return self.marks.unsettled_parts(chunk)
 
     def note_damage(self) -> None:
         self.damaged = True
 
 
 class DiskTier:
-    def __init__(self) -> None:
+    def __init__(self, scans: Scans) -> None:
+        self._scans = scans
+        self._focus = START  # where the latest take began; the cache lets go of what lies before it first
         self.segments: list[SegmentState] = []
         self.cache = ChunkList()  # read ahead, or back from a lease
         self.unloaded = NOTHING
@@ -77,6 +89,7 @@ class DiskTier:
         segment.claimed = True
         self._count_unloaded(segment, segment.live)
         self.offer_unsettled(segment, segment.first, segment.end, now)
+        self._scans.reopen(segment.run, segment.first, segment.end)
         if not segment.live:
             self.drained[segment] = None
 
@@ -119,31 +132,32 @@ class DiskTier:
             segment = self.after(run, seq)
         return segment if segment and segment.run == run and segment.first <= seq else None
 
-    def first_unread(self) -> SegmentState | None:
-        for segment in self.segments if self.unloaded.entries else ():
-            if segment.unread:
-                return segment
+    def first_unread(self, start: Position = START) -> tuple[SegmentState, int] | None:
+        """The first entry from a position on that has to be read."""
+        if self.unloaded.entries:
+            first = 0 if start is START else bisect_right(self.segments, start, key=end_of)
+            for segment in islice(self.segments, first, None):
+                if span := segment.unread.first_from(start[1] if segment.run == start[0] else 0):
+                    return segment, span[0]
         return None
 
-    def front(self) -> Chunk | SegmentState | None:
-        """The oldest chunk on offer, or the segment that has to be read to get it."""
-        segment = self.first_unread()
-        if self.cache.chunks:
-            chunk = self.cache.chunks[0]
-            if not segment or (chunk.run, chunk.start) < (segment.run, segment.unread.first()[0]):
-                return chunk
-        return segment
+    def front(self, start: Position = START) -> Chunk | SegmentState | None:
+        """The oldest chunk on offer that ends after a position, or the segment that has to be read first."""
+        chunks, unread = self.cache.chunks, self.first_unread(start)
+        chunk = None if not chunks else chunks[0] if start is START else self.cache.after(*start)
+        if unread and not (chunk and (chunk.run, chunk.end) <= (unread[0].run, unread[1])):
+            return unread[0]
+        return chunk
 
     def oldest_time(self) -> float | None:
         """Runs may overlap in time, so the first is not always the oldest."""
         on_disk = (segment.next_time for segment in self.segments if segment.unloaded.entries)
         return min(chain(on_disk, (chunk.oldest for chunk in self.cache.chunks)), default=None)
 
-    def mark(
-        self, segment: SegmentState, start: int, end: int, mark: Mark, settled: Totals = NOTHING
-    ) -> None:
+    def mark(self, segment: SegmentState, chunk: Chunk | None, mark: Mark, settled: Totals = NOTHING) -> None:
         live = segment.live - settled  # first, so that no signal handler can run between the two changes
-        segment.marks.set(start, end, mark)
+        if chunk is not None:
+            segment.marks.set(chunk, mark)
         segment.live = live
         self.dirty[segment] = None
         if segment.live.entries <= 0:
@@ -154,20 +168,27 @@ class DiskTier:
         return dirty
 
     def unsettle(self, segment: SegmentState, chunk: Chunk) -> None:
-        self.mark(segment, chunk.start, chunk.end, chunk.retry, NOTHING - chunk.totals)
+        self.mark(segment, chunk, chunk.retry, NOTHING - chunk.totals)
         self.drained.pop(segment, None)
 
     def leave_on_disk(self, segment: SegmentState, chunk: Chunk, now: float) -> None:
         """Count a chunk as only on disk."""
         segment.next_time = min(segment.next_time, chunk.oldest) if segment.unloaded else chunk.oldest
         self._count_unloaded(segment, chunk.totals)
-        self._offer(segment, chunk.start, chunk.end, chunk.retry.not_before, now)
+        if chunk.retry.not_before > now:
+            for start, end in chunk.spans():
+                self._offer(segment, start, end, chunk.retry.not_before, now)
+        else:
+            segment.unread.add(chunk.numbers)
 
     def put_back(self, segment: SegmentState, chunk: Chunk, now: float) -> None:
         if chunk.retry.not_before > now or self.cache.cost > CACHE_BYTES:
             self.leave_on_disk(segment, chunk, now)
         else:
             self.cache.add(chunk)
+
+    def focus_on(self, position: Position) -> None:
+        self._focus = position
 
     def uncache(self, chunk: Chunk, now: float) -> None:
         segment = self.find(chunk.run, chunk.start)
@@ -180,18 +201,18 @@ class DiskTier:
     ) -> list[tuple[int, int]]:
         """Cache what was read from [start, end). Return the unread ranges in it that were not there."""
         while self.cache.cost > CACHE_BYTES:
-            self.uncache(self.cache.chunks[-1], now)
+            first = self.cache.chunks[0]
+            self.uncache(first if end_of(first) <= self._focus else self.cache.chunks[-1], now)
         for chunk in chunks:
-            for low, high in segment.unread.within(chunk.start, chunk.end):
-                for part in unsettled_parts(chunk, segment.marks, low, high):
-                    self._count_unloaded(segment, NOTHING - part.totals)
-                    self.cache.add(part)
-                    if not segment.delayed and not segment.unread.within(segment.first, low):
-                        segment.next_time = part.times[-1] + part.skew
-                segment.unread.clear(low, high)
-        absent = segment.unread.within(start, end)
+            for part in segment.unread_parts(chunk):
+                self._count_unloaded(segment, NOTHING - part.totals)
+                self.cache.add(part)
+                if not segment.delayed and (segment.unread.first_from(0) or (0,))[0] >= chunk.start:
+                    segment.next_time = part.times[-1] + part.skew
+            segment.unread.clear(chunk.start, chunk.end)
+        absent = segment.unread.spans_within(start, end)
         for low, high in absent:
-            segment.marks.set(low, high, Settled.YES)
+            segment.marks.ranges.set(low, high, Settled.YES)
             segment.unread.clear(low, high)
         if not segment.unloaded:  # only gaps are left
             segment.unread.clear(segment.first, segment.end)
@@ -203,20 +224,21 @@ class DiskTier:
         if not missing or segment.unread or segment.delayed:
             return NOTHING
         self._count_unloaded(segment, NOTHING - missing)
-        self.mark(segment, 0, 0, Settled.YES, missing)
+        self.mark(segment, None, Settled.YES, missing)
         segment.damaged = True
         return missing
 
     def postpone(self, segment: SegmentState, until: float, now: float) -> None:
         """Stop offering a segment for a while, so that one unreadable file does not hold up the rest."""
-        for start, end, _ in list(segment.unread):
+        for start, end in segment.unread.spans():
             segment.unread.clear(start, end)
             self._offer(segment, start, end, until, now)
 
     def end_delay(self, segment: SegmentState, start: int, end: int) -> None:
         for low, high in segment.delayed.within(start, end):
             segment.delayed.clear(low, high)
-            segment.unread.set(low, high, True)
+            segment.unread.add(range(low, high))
+            self._scans.reopen(segment.run, low, high)
 
     def end_delays(self, now: float) -> None:
         while self.due and self.due[0][0] <= now:
@@ -227,7 +249,7 @@ class DiskTier:
 
     def offer_unsettled(self, segment: SegmentState, start: int, end: int, now: float) -> None:
         """File the unsettled entries of a range as unread or delayed, as their marks say."""
-        for low, high, mark in segment.marks.cover(start, end):
+        for low, high, mark in segment.marks.ranges.cover(start, end):
             if not isinstance(mark, Settled):
                 self._offer(segment, low, high, mark.not_before if mark else 0.0, now)
 
@@ -236,7 +258,7 @@ class DiskTier:
             segment.delayed.set(start, end, not_before)
             heapq.heappush(self.due, (not_before, next(self._tickets), segment, start, end))
         else:
-            segment.unread.set(start, end, True)
+            segment.unread.add(range(start, end))
 
     def _count_unloaded(self, segment: SegmentState, change: Totals) -> None:
         segment.unloaded += change

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from itertools import count
 
-from spillq._format.chunk import Chunk, ChunkList, Run
+from spillq._format.chunk import Chunk, Run, SparseChunk
+from spillq._format.chunk_list import ChunkList
 
 
 class LeaseState:
@@ -25,23 +26,31 @@ class Leases:
         self.entries = self.cost = 0
         self.due: list[tuple[float, int, LeaseState]] = []  # a heap, which may hold stale items
         self._maybe_unwritten: dict[LeaseState, None] = {}
+        self._sparse: dict[LeaseState, None] = {}  # those whose entries may lie among others
         self._tickets = count()
 
     def add(self, lease: LeaseState, chunk: Chunk) -> None:
         self.active[lease] = self._maybe_unwritten[lease] = None
         lease.unsettled.add(chunk)
-        self.entries += chunk.end - chunk.start
+        if isinstance(chunk, SparseChunk):
+            self._sparse[lease] = None
+        self.entries += chunk.entries
         self.cost += chunk.cost
 
     def remove(self, lease: LeaseState, part: Chunk) -> None:
-        self.entries -= part.end - part.start
+        self.entries -= part.entries
         self.cost -= part.cost
         lease.unsettled.remove(part)
         if not lease.unsettled.chunks:
             del self.active[lease]
             self._maybe_unwritten.pop(lease, None)
+            self._sparse.pop(lease, None)
             if not self.active:
                 self.due.clear()
+
+    def cut_at(self, run: Run, seq: int) -> None:
+        for lease in self._sparse:
+            lease.unsettled.cut_at(run, seq)
 
     def set_expiry(self, lease: LeaseState, at: float) -> None:
         lease.expires_at = at

@@ -14,19 +14,25 @@ from itertools import chain
 from spillq._buffer.state.disk_tier import DiskTier, SegmentState
 from spillq._buffer.state.ledger import Departure, Outcome
 from spillq._buffer.state.memory_tier import MemoryTier
-from spillq._format.blocks import Mark, Settled
-from spillq._format.chunk import NO_RETRIES, Chunk, Meta, RetryState, Run, position_of
+from spillq._buffer.state.scans import Scans
+from spillq._format.chunk import END, NO_RETRIES, Chunk, Meta, Position, RetryState, Run, position_of
+from spillq._format.chunk_list import ChunkList
+from spillq._format.grouping import GroupedChunk, clusters_of, grouped, interleave
+from spillq._format.marks import Mark, Settled
 from spillq._ranges import RangeMap
 from spillq._records import NOTHING, DropReason, Totals
 from spillq._storage.protocol import Segment
+
+_SMALL_CACHE = 1 << 20
 
 
 class Log:
     def __init__(self, run: Run, *, dead: bool) -> None:
         self.run = run
         self.dead = dead
-        self.memory = MemoryTier(run)
-        self.disk = DiskTier()
+        self.scans = Scans()
+        self.memory = MemoryTier(run, self.scans)
+        self.disk = DiskTier(self.scans)
         self.written = self.resident = 0
         self.unwritten_cost = 0
         self.unsynced_since = math.inf  # when the oldest entry was pushed that is written but not durable
@@ -34,7 +40,7 @@ class Log:
         self.growing: SegmentState | None = None
         self._journaled: RangeMap[int] = RangeMap()  # the journal's blocks, each to its first entry
         self._writing_from = self.writing_to = 0
-        self._marked_while_writing: list[tuple[int, int, Mark, Totals, int]] = []
+        self._marked_while_writing: list[tuple[Chunk, Mark, Totals, int]] = []
         self._lost: dict[Run, RangeMap[Departure]] = {}  # segments lost to anything but the disk limit
 
     @property
@@ -58,6 +64,48 @@ class Log:
             return self.memory.first_ready() or self.disk.front()
         return self.disk.front() or self.memory.first_ready()
 
+    def front_from(self, position: Position) -> Chunk | SegmentState | None:
+        """As `front`, oldest first, for the entries from a position on."""
+        run, seq = position
+        if run is self.run and seq >= self.resident:
+            return self.memory.first_ready(seq)
+        return self.disk.front(position) or self.memory.first_ready()
+
+    def first_offered(self, position: Position, front: Chunk | SegmentState) -> Position:
+        """Where the entries from a position on may begin, given what `front_from` says."""
+        if isinstance(front, Chunk):
+            return max(position, front.position)
+        unread, cached = self.disk.first_unread(position), self.disk.cache.after(*position)
+        assert unread
+        return max(position, min((front.run, unread[1]), cached.position if cached else END))
+
+    def group(self, chunk: Chunk) -> Chunk:
+        """Have a chunk on offer know its partitions. Return it as it is now listed."""
+        if (listed := grouped(chunk)) is not chunk:
+            self._queue_of(chunk).replace(chunk, listed)
+        return listed
+
+    def pass_by(self, chunk: Chunk, now: float) -> None:
+        """Make a chunk on offer take less memory, since it will stay for a while."""
+        queue = self._queue_of(chunk)
+        if queue is self.disk.cache and queue.cost > _SMALL_CACHE:
+            self.disk.uncache(chunk, now)
+        elif isinstance(chunk, GroupedChunk):
+            queue.replace(chunk, chunk.view())
+
+    def _queue_of(self, chunk: Chunk) -> ChunkList:
+        is_resident = chunk.run is self.run and chunk.start >= self.resident
+        return self.memory.ready if is_resident else self.disk.cache
+
+    def extents(self) -> Iterator[tuple[Run, int, int, int]]:
+        """Roughly where the queued entries lie: each stretch's run, start and end, and how many it has."""
+        for segment in self.disk.segments:
+            end = min(segment.end, self.resident) if segment.run is self.run else segment.end
+            if end > segment.first:
+                yield segment.run, segment.first, end, min(segment.live.entries, end - segment.first)
+        if oldest := self.memory.oldest():
+            yield self.run, oldest.start, self.next_seq, self.memory.entries
+
     def find(self, run: Run, seq: int) -> Chunk | SegmentState | None:
         """The chunk that holds a queued entry, or the segment that may."""
         if run is self.run and (chunk := self.memory.find(seq)):
@@ -65,14 +113,14 @@ class Log:
         if chunk := self.disk.cache.find(run, seq):
             return chunk
         segment = self.disk.find(run, seq)
-        return segment if segment and (segment.unread.get(seq) or segment.delayed.get(seq)) else None
+        return segment if segment and (seq in segment.unread or segment.delayed.get(seq)) else None
 
     def is_unsettled(self, run: Run, seq: int) -> bool:
         """Whether an entry that was not seen to leave is still queued or leased, and not lost unread."""
         if run is self.run and seq >= self.resident:
             return True
         segment = self.disk.find(run, seq)
-        return segment is not None and segment.marks.get(seq) is not Settled.YES
+        return segment is not None and not segment.marks.is_settled(seq)
 
     def append(self, payloads: list[bytes], metas: list[Meta | None], most_intake: int) -> int:
         """Add entries, for `count_appended` to count. Return the number of the first."""
@@ -90,7 +138,7 @@ class Log:
 
     def remove(self, part: Chunk) -> None:
         """Take queued entries out of their tier."""
-        if part.run is self.run and self.memory.find(part.start):
+        if part.run is self.run and part.start >= self.resident:
             self.memory.remove(part)
         else:
             self.disk.cache.remove(part)
@@ -104,6 +152,7 @@ class Log:
             self.disk.put_back(segment, chunk, now)
         else:
             return self.how_lost(chunk)
+        self.scans.reopen_for(chunk)
         return None
 
     def settle(self, chunk: Chunk) -> None:
@@ -119,10 +168,10 @@ class Log:
     def _mark(self, chunk: Chunk, mark: Mark, settled: Totals) -> None:
         written = self.is_written(chunk)
         if written and (segment := self.disk.find(chunk.run, chunk.start)):
-            self.disk.mark(segment, chunk.start, chunk.end, mark, settled)
+            self.disk.mark(segment, chunk, mark, settled)
         elif chunk.run is self.run and self._writing_from <= chunk.start < self.writing_to:
             cost = chunk.cost if settled and not written else 0
-            self._marked_while_writing.append((chunk.start, chunk.end, mark, settled, cost))
+            self._marked_while_writing.append((chunk.without_payloads(), mark, settled, cost))
 
     def spill_point(self, cost: int) -> int:
         """The entry up to which a spill must go to free this much."""
@@ -130,7 +179,7 @@ class Log:
         for chunk in self.memory.from_seq(0):
             if cost <= 0:
                 break
-            end = chunk.end_for_cost(cost)
+            end = max(end, chunk.end_for_cost(cost))
             cost -= chunk.cost
         return end
 
@@ -148,7 +197,7 @@ class Log:
         return None
 
     def unwritten(self, leased: Iterable[Chunk]) -> Iterator[Chunk]:
-        """The entries that have no copy on disk, in order."""
+        """The entries that have no copy on disk, as chunks in order of their starts."""
         in_order = sorted(leased, key=position_of)
         return heapq.merge(self.memory.from_seq(self.written), in_order, key=position_of)
 
@@ -156,14 +205,12 @@ class Log:
         """Copy out the next entries to write. `end_write` must follow."""
         planned: list[Chunk] = []
         self._writing_from = self.writing_to = self.written
-        for chunk in unwritten:
-            # An interrupt can leave a chunk both queued and leased; it is written once.
-            if (start := max(chunk.start, self.writing_to)) < chunk.end:
-                if planned and chunk.cost > most_cost and not self._would_cut_journal(chunk):
-                    break
-                most_cost -= chunk.cost
-                planned.append(chunk.slice(start, chunk.end))
-                self.writing_to = chunk.end
+        for cluster in clusters_of(unwritten):
+            most_cost -= sum(chunk.cost for chunk in cluster)
+            if planned and most_cost < 0 and not self._would_cut_journal(cluster[0]):
+                break
+            planned += interleave(cluster)
+            self.writing_to = planned[-1].end
         if not planned:
             self.written, self.unwritten_cost = self.next_seq, 0
         return planned
@@ -199,17 +246,18 @@ class Log:
     ) -> list[Chunk]:
         """As `begin_write`, for entries that lack a copy. Where `room` may run out, the newest go first."""
         here = (chunk for chunk in leased if chunk.run is self.run and chunk.start >= self.resident)
-        lacking = [it for it in sorted(self.without_copies(here), key=position_of) if it.start not in tried]
-        if 2 * sum(chunk.cost for chunk in lacking) > room:
+        clusters = clusters_of(sorted(self.without_copies(here), key=position_of))
+        lacking = [cluster for cluster in clusters if cluster[0].start not in tried]
+        if 2 * sum(chunk.cost for cluster in lacking for chunk in cluster) > room:
             lacking.reverse()
         planned: list[Chunk] = []
         most_cost = min(most_cost, room)
-        for chunk in lacking:
-            most_cost -= chunk.cost
-            following = self.disk.after(self.run, chunk.start)
+        for cluster in lacking:
+            most_cost -= sum(chunk.cost for chunk in cluster)
+            following = self.disk.after(self.run, cluster[0].start)
             if planned and (most_cost < 0 or following is not self.disk.after(self.run, planned[0].start)):
                 break  # segments never overlap
-            planned.append(chunk.slice(chunk.start, chunk.end))
+            planned += interleave(cluster)
         if planned:
             planned.sort(key=position_of)
             self._writing_from, self.writing_to = planned[0].start, planned[-1].end
@@ -225,8 +273,8 @@ class Log:
         if segment and not segment.gone and segment.key == record.key:
             segment.live += record.summary.totals - segment.total
             segment.total, segment.keyed = record.summary.totals, record.summary.keyed
-            if segment.marks:
-                segment.marks.set(segment.end, planned[0].start, Settled.YES)  # lets marks merge across a gap
+            if segment.marks:  # lets them merge across a gap
+                segment.marks.ranges.set(segment.end, planned[0].start, Settled.YES)
             segment.end, segment.newest = record.summary.end, newest
             self.disk.resize(segment, record.stored_bytes)
             self.disk.drained.pop(segment, None)
@@ -242,10 +290,10 @@ class Log:
         self.unsynced_since = min(self.unsynced_since, oldest)
         for chunk in planned:
             if chunk.retry is not NO_RETRIES:
-                self.disk.mark(segment, chunk.start, chunk.end, chunk.retry)
-        for start, end, mark, settled, cost in marked:
+                self.disk.mark(segment, chunk, chunk.retry)
+        for chunk, mark, settled, cost in marked:
             self.unwritten_cost += cost
-            self.disk.mark(segment, start, end, mark, settled)
+            self.disk.mark(segment, chunk, mark, settled)
 
     def stop_growing(self) -> None:
         """The next write begins a new segment."""

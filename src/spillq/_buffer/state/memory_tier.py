@@ -4,14 +4,17 @@ import heapq
 from collections.abc import Iterator
 from itertools import takewhile
 
-from spillq._format.chunk import Chunk, ChunkList, Run, position_of, weigh
+from spillq._buffer.state.scans import Scans
+from spillq._format.chunk import Chunk, Run, position_of, weigh
+from spillq._format.chunk_list import ChunkList
 
 
 class MemoryTier:
     """Pushes go to `tail`, which is sealed into `ready` before anything but its head is touched."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, scans: Scans) -> None:
         self.run = run
+        self._scans = scans
         self.tail = Chunk(run, 0, [], [], [])
         self.tail_intake = 0  # the cost of all that its columns hold, popped entries included
         self.ready = ChunkList()
@@ -20,7 +23,7 @@ class MemoryTier:
 
     @property
     def entries(self) -> int:
-        return self.ready.entries + self.delayed.entries + self.tail.end - self.tail.start
+        return self.ready.entries + self.delayed.entries + self.tail.entries
 
     @property
     def cost(self) -> int:
@@ -33,10 +36,10 @@ class MemoryTier:
     def count_new(self, time: float) -> tuple[int, int]:
         """Take account of what was added to the tail's columns. Return how many entries, and their cost."""
         tail = self.tail
-        low, high = tail.end - tail.base, len(tail.payloads)
+        low, high = tail.low + tail.entries, len(tail.payloads)
         tail.times[low:] = [time] * (high - low)
         events, size, cost = weigh(tail.payloads[low:], tail.metas[low:])
-        tail.end = tail.base + high
+        tail.end, tail.entries = tail.seq_at(high), high - tail.low
         tail.events += events
         tail.size += size
         tail.cost += cost
@@ -50,10 +53,11 @@ class MemoryTier:
                 self.ready.add(tail)
             self.tail, self.tail_intake = Chunk(self.run, tail.end, [], [], []), 0
 
-    def first_ready(self) -> Chunk | None:
-        if not self.ready.chunks:
+    def first_ready(self, seq: int = 0) -> Chunk | None:
+        """The first chunk on offer that ends after an entry."""
+        if not self.ready.chunks or self.ready.chunks[-1].end <= seq:
             self.close_tail()
-        return self.ready.chunks[0] if self.ready.chunks else None
+        return self.ready.after(self.run, seq)
 
     def oldest(self) -> Chunk | None:
         tail, delayed = self.tail, self.delayed.chunks
@@ -94,7 +98,8 @@ class MemoryTier:
     def between(self, start: int, end: int) -> list[Chunk]:
         """Slices of the entries in [start, end)."""
         chunks = takewhile(lambda chunk: chunk.start < end, self.from_seq(start)) if start < end else ()
-        return [chunk.slice(max(chunk.start, start), min(chunk.end, end)) for chunk in chunks]
+        parts = [chunk.slice(max(chunk.start, start), min(chunk.end, end)) for chunk in chunks]
+        return [part for part in parts if part]
 
     def end_delays(self, now: float) -> None:
         while self.due and self.due[0][0] <= now:
@@ -103,3 +108,4 @@ class MemoryTier:
                 if chunk.retry.not_before <= now:
                     self.ready.add(chunk)
                     self.delayed.remove(chunk)
+                    self._scans.reopen_for(chunk)

@@ -16,9 +16,9 @@ from spillq._buffer.state.keys import handle_of
 from spillq._buffer.state.leases import LeaseState
 from spillq._buffer.state.ledger import Outcome
 from spillq._buffer.state.log import Log
-from spillq._format.blocks import Settled
 from spillq._format.chunk import ENTRY_OVERHEAD, Chunk, Meta, RetryState
 from spillq._format.dead_record import DeadRecord, pack_dead_record
+from spillq._format.marks import Settled
 from spillq._records import DropReason
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class Moves:
                 del self.begun[move]
                 if not move.segment.gone:
                     part = move.part
-                    move.source.disk.mark(move.segment, part.start, part.end, Settled.YES, part.totals)
+                    move.source.disk.mark(move.segment, part, Settled.YES, part.totals)
         if self.requeued_to == requeued_to:
             self.requeued_to = 0
 
@@ -130,7 +130,7 @@ class Moves:
         """Return the number of the first."""
         state, retry = self._state, part.retry
         epoch, first = state.epoch if part.epoch is None else part.epoch, state.dead.next_seq
-        for index, entry_id in enumerate(part.ids(), part.start - part.base):
+        for index, entry_id in enumerate(part.ids(), part.low):
             record = DeadRecord(entry_id, part.times[index] + epoch, retry.attempts, retry.error, *cause)
             meta = replace(part.metas[index] or Meta(False), dead_record=pack_dead_record(record))
             self._append(state.dead, part.payloads[index], meta, len(part.payloads[index]) + ENTRY_OVERHEAD)

@@ -24,7 +24,7 @@ class Loss(NamedTuple):
 class Subscriber(Protocol):
     """Told, under the lock, how pending entries end."""
 
-    def on_departure(self, run: Run, start: int, end: int, outcome: Departure) -> None: ...
+    def on_departure(self, run: Run, numbers: Sequence[int], outcome: Departure) -> None: ...
 
     def on_dead_letters(self, part: Chunk, letters: Sequence[Chunk], reason: str) -> None: ...
 
@@ -78,11 +78,11 @@ class Outbox:
     def unsubscribe(self, subscriber: Subscriber) -> None:
         self.subscribers.pop(subscriber, None)
 
-    def tell_departure(self, run: Run, start: int, end: int, outcome: Departure) -> None:
+    def tell_departure(self, run: Run, numbers: Sequence[int], outcome: Departure) -> None:
         for subscriber in self.subscribers:
-            subscriber.on_departure(run, start, end, outcome)
+            subscriber.on_departure(run, numbers, outcome)
 
     def publish(self, name: str, section: object, *, urgent: bool) -> None:
-        """What is not urgent waits for the next report that is written anyway."""
+        """A function is called for each report. What is not urgent waits for one that is written anyway."""
         self.sections[name] = section
         self.is_report_stale |= urgent

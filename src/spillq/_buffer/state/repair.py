@@ -7,10 +7,13 @@ leave the old one, or else have a stored copy; so at worst an entry on its way o
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import starmap
 
 from spillq._buffer.state.log import Log
 from spillq._buffer.state.state import State
-from spillq._format.chunk import Chunk, ChunkList, Run, weigh
+from spillq._format.chunk import Chunk, Run
+from spillq._format.chunk_list import ChunkList
+from spillq._numbers import NumberSet
 from spillq._ranges import RangeMap
 from spillq._records import NOTHING, DropReason, Totals
 
@@ -29,8 +32,10 @@ def repair(state: State) -> None:
             del leases.active[lease]
     leased = list(state.leased_chunks())
     leases.entries, leases.cost = sum(map(len, leased)), sum(chunk.cost for chunk in leased)
-    leases._maybe_unwritten = dict(leases.active)
+    leases._maybe_unwritten, leases._sparse = dict(leases.active), dict(leases.active)
     _repair_log(state, state.live, leased, placed)
+    leases.cut_at(state.run, state.live.resident)
+    state.live.scans.reopen_all()
     _repair_log(state, state.dead, [], defaultdict(RangeMap))
     ledger.dropped_entries = sum(totals.entries for totals in ledger.dropped.values())
     left = ledger.consumed + ledger.handed_over + ledger.dropped_entries
@@ -50,28 +55,27 @@ def _count_missing(state: State, entries: int) -> None:
     state._count_out(log, totals, outcome, ())
 
 
-def _reweigh(chunk: Chunk) -> None:
-    low, high = chunk.start - chunk.base, chunk.end - chunk.base
-    chunk.events, chunk.size, chunk.cost = weigh(chunk.payloads[low:high], chunk.metas[low:high])
-
-
 def _refile(listed: ChunkList, placed: Placed) -> None:
     """Rebuild a list without the entries that already have a place."""
     rebuilt = ChunkList()
     for chunk in listed.chunks:
-        _reweigh(chunk)
-        for start, end, taken in placed[chunk.run].cover(chunk.start, chunk.end):
-            if not taken:
-                rebuilt.add(chunk if end - start == len(chunk) else chunk.slice(start, end))
-        placed[chunk.run].set(chunk.start, chunk.end, True)
+        chunk.reweigh()
+        spans = chunk.spans() if chunk else []
+        parts = [part for span in spans for part in placed[chunk.run].cover(*span)]
+        free = [(start, end) for start, end, taken in parts if not taken]
+        for part in [chunk] if free and free == spans else starmap(chunk.slice, free):
+            rebuilt.add(part)
+        for span in spans:
+            placed[chunk.run].set(*span, True)
     listed.chunks, listed.entries = rebuilt.chunks, rebuilt.entries
     listed.size, listed.cost = rebuilt.size, rebuilt.cost
 
 
 def _repair_log(state: State, log: Log, leased: list[Chunk], placed: Placed) -> None:
     memory = log.memory
+    memory.tail.reweigh()
     log.count_appended(state.now)  # fast pushes
-    _reweigh(memory.tail)
+    memory.tail.reweigh()
     memory.close_tail()
     for listed in (memory.ready, memory.delayed, log.disk.cache):
         _refile(listed, placed)
@@ -93,7 +97,7 @@ def _repair_disk_tier(log: Log, loaded: Iterable[Chunk], placed: Placed, now: fl
     """Whatever a segment holds that is neither settled nor loaded is only on disk."""
     disk = log.disk
     for segment in disk.segments:
-        segment.unloaded, segment.unread, segment.delayed = segment.live, RangeMap(), RangeMap()
+        segment.unloaded, segment.unread, segment.delayed = segment.live, NumberSet(), RangeMap()
     for chunk in loaded:
         if home := disk.find(chunk.run, chunk.start):
             home.unloaded -= chunk.totals
@@ -105,5 +109,5 @@ def _repair_disk_tier(log: Log, loaded: Iterable[Chunk], placed: Placed, now: fl
                 disk.offer_unsettled(segment, low, high, now)
     disk.unloaded = sum((segment.unloaded for segment in disk.segments), NOTHING)
     if oldest := log.memory.oldest():  # a spill that was cut short has not moved its frontier
-        spilled = [end for segment in disk.segments if segment.run is log.run for _, end, _ in segment.unread]
+        spilled = [end for it in disk.segments if it.run is log.run for _, end in it.unread.spans()]
         log.resident = max(log.resident, min(max(spilled, default=0), oldest.start))

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING
 
 from spillq._buffer.state.disk_tier import SegmentState
@@ -9,9 +10,8 @@ from spillq._buffer.state.ledger import Departure, Outcome
 from spillq._buffer.state.log import Log
 from spillq._buffer.state.origins import Origins
 from spillq._clock import CLOCK_UNSET_MS
-from spillq._format.blocks import Mark, Settled
 from spillq._format.chunk import Chunk, Run
-from spillq._ranges import RangeMap
+from spillq._format.marks import MarkMap
 from spillq._records import DropReason, Totals
 from spillq._storage.protocol import Fate, Segment
 
@@ -41,7 +41,7 @@ class Segments:
         self.merging = False
         self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
 
-    def adopt(self, record: Segment, marks: RangeMap[Mark]) -> bool:
+    def adopt(self, record: Segment, marks: MarkMap) -> bool:
         """Take on a claimed segment. False if it has to go back."""
         state, summary = self._state, record.summary
         run = self.runs.setdefault(record.key.run, Run(record.rank, record.key.run))
@@ -88,7 +88,7 @@ class Segments:
         self.origins.learn(chunks)
         for low, high in log.disk.load(segment, start, end, chunks, state.now):
             if not log.dead:
-                state.outbox.tell_departure(segment.run, low, high, DropReason.CORRUPT)
+                state.outbox.tell_departure(segment.run, range(low, high), DropReason.CORRUPT)
         state._count_out(log, log.disk.take_shortfall(segment), DropReason.CORRUPT, ())
 
     def purge(self, segment: SegmentState, parts: Sequence[Chunk]) -> None:
@@ -102,9 +102,9 @@ class Segments:
     def index_keys(self, segment: SegmentState, keys: list[tuple[int, bytes]]) -> None:
         """Index the handles that were read from a segment, of the entries that are still pending."""
         parts = (move.part for move in self._state.moves.begun if move.segment is segment)
-        moving = {seq for part in parts for seq in range(part.start, part.end)}
+        moving = {seq for part in parts for seq in part.numbers}
         for seq, handle in reversed(keys):
-            if segment.marks.get(seq) is not Settled.YES and seq not in moving:
+            if not segment.marks.is_settled(seq) and seq not in moving:
                 self._state.keys.add_older(handle, (segment.run, seq))
         self.unindexed.pop(segment, None)
 
@@ -120,7 +120,7 @@ class Segments:
                 log.disk.uncache(chunk, self._state.now)
         return self.merging
 
-    def end_merge(self, group: Group, merged: Sequence[tuple[Segment, RangeMap[Mark]]]) -> None:
+    def end_merge(self, group: Group, merged: Sequence[tuple[Segment, MarkMap]]) -> None:
         """With nothing `merged`, the merge failed, and the group stays."""
         self.merging = False
         if merged:
@@ -147,13 +147,14 @@ class Segments:
         """Count out a segment's queued entries. `known` is what could be read of those only on disk."""
         state = self._state
         log.note_loss(segment, outcome)
-        ranges = [(start, end) for part in (segment.unread, segment.delayed) for start, end, _ in part]
         state._leaving = log, outcome, None
         unloaded, cached = self.forget(log, segment)
         details = segment.unloaded_parts(known)
         state._count_out(log, sum((chunk.totals for chunk in cached), unloaded), outcome, [*cached, *details])
-        for start, end in [] if log.dead else ranges + [(chunk.start, chunk.end) for chunk in cached]:
-            state.outbox.tell_departure(segment.run, start, end, outcome)
+        if state.outbox.subscribers and not log.dead:
+            spans = segment.unread.spans() + segment.delayed.within(segment.first, segment.end)
+            for numbers in [*starmap(range, spans), *(chunk.numbers for chunk in cached)]:
+                state.outbox.tell_departure(segment.run, numbers, outcome)
         state.keys.forget_oldest_while(lambda position: not state.is_pending(position))
 
     def count_trimmed(self, log: Log, lost: Totals, reason: DropReason) -> None:

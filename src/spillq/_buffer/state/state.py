@@ -31,7 +31,7 @@ from spillq._buffer.state.ownership import Local, Shared
 from spillq._buffer.state.segments import Segments
 from spillq._clock import Clock
 from spillq._errors import BufferClosed, StoreError
-from spillq._format.chunk import ENTRY_OVERHEAD, Chunk, Meta, Position, RetryState, Run
+from spillq._format.chunk import ENTRY_OVERHEAD, START, Chunk, Meta, Position, RetryState, Run
 from spillq._records import DropReason, Totals
 from spillq._settings import BufferSettings, write_delay_for
 from spillq._storage.protocol import StoreSession
@@ -241,11 +241,11 @@ class State:
         lease.unsettled.remove(part)  # it becomes a chunk of its own
         lease.unsettled.add(part)
 
-    def read_ahead(self) -> None:
+    def read_ahead(self, start: Position = START) -> None:
         disk = self.live.disk
         wanted = disk.unloaded.entries and disk.cache.cost < self.budget.read_cost and not self.jobs.error
-        if wanted and (segment := disk.first_unread()):
-            self.jobs.ask(Task.LOAD, self.live, segment, None)
+        if wanted and (unread := disk.first_unread(start)):
+            self.jobs.ask(Task.LOAD, self.live, unread[0], start)
 
     # Going out
 
@@ -270,6 +270,7 @@ class State:
         """Free memory up to `end`. Entries that lack a copy are dropped, or else the spill stops at them."""
         while (uncopied := log.spill(end, self.now)) and dropping:
             self.evict(log, uncopied, log.how_lost(uncopied))
+        self.leases.cut_at(self.run, self.live.resident)
         self.ownership.note_spill()
 
     def _count_retired(self, log: Log, chunk: Chunk, outcome: Departure) -> None:
@@ -277,7 +278,7 @@ class State:
             self.keys.free(chunk)
         self._count_out(log, chunk.totals, outcome, [chunk])
         if self.outbox.subscribers and not log.dead and outcome is not Outcome.DEAD:
-            self.outbox.tell_departure(chunk.run, chunk.start, chunk.end, outcome)
+            self.outbox.tell_departure(chunk.run, chunk.numbers, outcome)
         if log.disk.drained:
             self.jobs.wake_worker()
 

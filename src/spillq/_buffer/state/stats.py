@@ -73,5 +73,6 @@ def take_report(state: State) -> bytes:
     limits = settings.max_memory_bytes, settings.max_disk_bytes, settings.max_disk_fraction
     bounds = settings.max_entries, settings.max_age, state.budget.ceiling
     at = state.now + state.follow_wall_clock()
-    report = Report(at, stats_of(state), *limits, state.outbox.sections, *bounds)
+    sections = {name: it() if callable(it) else it for name, it in state.outbox.sections.items()}
+    report = Report(at, stats_of(state), *limits, sections, *bounds)
     return msgspec.json.encode(report)

@@ -8,9 +8,9 @@ from typing import TypeVar
 from spillq._buffer.state import SegmentState, State
 from spillq._buffer.worker.two_cores import map_on_two_cores
 from spillq._errors import SpillqError, StoreError
-from spillq._format.blocks import Mark, decode_block, encode_block, encode_marks, unsettled_parts
+from spillq._format.blocks import decode_block, encode_block
 from spillq._format.chunk import Chunk
-from spillq._ranges import RangeMap
+from spillq._format.marks import MarkMap, encode_marks
 from spillq._records import NOTHING
 from spillq._storage.cipher import Cipher
 from spillq._storage.frame import DamagedValue, Effort
@@ -55,9 +55,9 @@ class BlockIO:
         is_worth_it = hurry and len(groups) > 1 and sum(chunk.cost for chunk in chunks) > _WORTH_SHARING
         return map_on_two_cores(encode, groups) if is_worth_it else list(map(encode, groups))
 
-    def encode_marks(self, key: SegmentKey, key_id: str, marks: Sequence[tuple[int, int, Mark]]) -> bytes:
+    def encode_marks(self, key: SegmentKey, key_id: str, marks: MarkMap, *, brief: bool = False) -> bytes:
         now, epoch = self._state.clock.monotonic(), self._state.follow_wall_clock()
-        return encode_marks(key, marks, now, epoch, self.cipher_for(key_id))
+        return encode_marks(key, marks, now, epoch, self.cipher_for(key_id), brief=brief)
 
     def read(
         self, segment: SegmentState, start: int, end: int, *, with_payloads: bool = True
@@ -96,9 +96,9 @@ class BlockIO:
             chunks, start = self.read(segment, start, segment.end, with_payloads=with_payloads)
             yield chunks
 
-    def read_unsettled(self, segment: SegmentState, marks: RangeMap[Mark]) -> Iterator[list[Chunk]]:
+    def read_unsettled(self, segment: SegmentState, marks: MarkMap) -> Iterator[list[Chunk]]:
         for chunks in self.read_all(segment, with_payloads=True):
-            yield [part for it in chunks for part in unsettled_parts(it, marks, it.start, it.end)]
+            yield [part for it in chunks for part in marks.unsettled_parts(it)]
 
     def read_whole(self, segment: SegmentState) -> list[Chunk] | None:
         """The unsettled entries of a segment that nobody is changing, or None if they are not all there."""

@@ -207,6 +207,7 @@ class Worker:
             self.recheck_soon()
         self._commits.delete_drained()  # which leaves no update pending
         self._merger.merge_some()
+        self._space.reclaim()
         self._space.tend_reservation()
         with self._turn:
             state.budget.lower_ceiling()

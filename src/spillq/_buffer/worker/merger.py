@@ -9,6 +9,7 @@ from spillq._buffer.worker.block_io import BlockIO, Turn
 from spillq._buffer.worker.segment_reader import SegmentReader
 from spillq._errors import StoreError
 from spillq._format.chunk import NO_RETRIES, Chunk, Origin, Run, cost_of
+from spillq._format.marks import MarkMap
 from spillq._records import NOTHING, new_run_id
 from spillq._storage.frame import Effort
 from spillq._storage.protocol import Marks, MergedSegment, Merging, Segment, SegmentGone, SegmentKey
@@ -78,7 +79,7 @@ class Merger:
         for log, segment in group:
             if (parts := self._read(log, segment)) is None:
                 return []
-            for part in parts:
+            for part in [it for whole in parts for it in whole.consecutive_parts()]:
                 merged = chunks.setdefault(log.dead, [])
                 merged.append(_renumbered(part, run, merged[-1].end if merged else 0))
         key_id = group[0][1].key_id
@@ -100,7 +101,10 @@ class Merger:
         return parts
 
     def _encode(self, key: SegmentKey, key_id: str, chunks: list[Chunk]) -> MergedSegment:
-        retried = [(it.start, it.end, it.retry) for it in chunks if it.retry != NO_RETRIES]
+        retried = MarkMap()
+        for chunk in chunks:
+            if chunk.retry != NO_RETRIES:
+                retried.set(chunk, chunk.retry)
         marks = Marks(NOTHING, self._io.encode_marks(key, key_id, retried)) if retried else None
         return MergedSegment(key.dead, self._io.encode(key, key_id, chunks, Effort.NORMAL), marks)
 
@@ -109,7 +113,7 @@ def _renumbered(part: Chunk, run: Run, start: int) -> Chunk:
     """The same entries in another run, on the wall clock, since each old run had an epoch of its own."""
     assert part.epoch is not None
     chunk = Chunk(run, start, part.payloads, part.metas, [time + part.epoch for time in part.times])
-    origin = part.origin or Origin(part.run.id, 0)
+    origin = part.id_origin
     chunk.retry, chunk.origin = part.retry, Origin(origin.run, origin.shift + part.start - start)
     chunk.epoch = 0.0
     return chunk

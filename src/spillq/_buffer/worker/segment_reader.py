@@ -11,9 +11,9 @@ from spillq._buffer.state.keys import handle_of
 from spillq._buffer.worker.block_io import BlockIO, Turn
 from spillq._buffer.worker.store_updates import StoreUpdates
 from spillq._errors import StoreError
-from spillq._format.blocks import Mark, decode_marks, pushed_by
-from spillq._format.chunk import Chunk
-from spillq._ranges import RangeMap
+from spillq._format.blocks import pushed_by
+from spillq._format.chunk import START, Chunk, Position
+from spillq._format.marks import MarkMap, decode_marks
 from spillq._records import DropReason
 from spillq._storage.frame import DamagedValue
 from spillq._storage.protocol import Fate, Segment, SegmentGone
@@ -65,13 +65,13 @@ class SegmentReader:
                     self._updates.delete(segment)
         return news.wanted and not consuming
 
-    def with_marks(self, record: Segment) -> tuple[Segment, RangeMap[Mark]]:
+    def with_marks(self, record: Segment) -> tuple[Segment, MarkMap]:
         state, cipher = self._state, self._io.cipher_for(record.key_id)
         if record.marks and record.live.entries >= 0:
             with suppress(DamagedValue):  # without its marks, a segment repeats entries
                 now, epoch = state.clock.monotonic(), state.follow_wall_clock()
                 return record, decode_marks(record.key, record.marks.data, now, epoch, cipher)
-        return replace(record, marks=None), RangeMap()
+        return replace(record, marks=None), MarkMap()
 
     def read(self, log: Log, segment: SegmentState, start: int, end: int) -> tuple[list[Chunk], int]:
         """Read from a segment. One that turns out to be lost is counted, and reads as empty."""
@@ -88,19 +88,19 @@ class SegmentReader:
             self._state.segments.lose(log, segment, error.fate)
             self._updates.delete(segment)
 
-    def load(self, log: Log, segment: SegmentState, seq: int | None) -> None:
-        """Cache a segment's unread entries from `seq`, or from the first."""
+    def load(self, log: Log, segment: SegmentState, position: Position = START) -> None:
+        """Cache a segment's first unread entries from a position on."""
         state = self._state
         with self._turn:
-            ranges = segment.unread.within(segment.first if seq is None else seq, segment.end)
-            is_ahead = seq is None and log.disk.front() is not segment
-            if segment.gone or not ranges or (is_ahead and log.disk.cache.cost >= state.budget.read_cost):
+            span = segment.unread.first_from(position[1] if position[0] == segment.run else 0)
+            is_ahead = log.disk.front(position) is not segment
+            if segment.gone or not span or (is_ahead and log.disk.cache.cost >= state.budget.read_cost):
                 return
             expired = segment.newest <= state.cutoff
         if expired:
             self.evict(log, segment, DropReason.EXPIRED)
             return
-        start, end = ranges[0]
+        start, end = span[0], min(span[1], segment.end)
         try:
             chunks, reached = self.read(log, segment, start, end)
         except StoreError:
@@ -133,7 +133,7 @@ class SegmentReader:
                 if segment.newest <= state.cutoff:
                     self.evict(log, segment, DropReason.EXPIRED)
                 else:
-                    self.load(log, segment, None)
+                    self.load(log, segment)
 
     def purge(self, wall_time: float) -> list[str]:
         """Drop what was pushed by then. Return the run of each segment that was left, being damaged."""

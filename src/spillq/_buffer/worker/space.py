@@ -1,6 +1,6 @@
 """The worker's care of disk room: measuring, reserving and freeing it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from spillq._buffer.state import Log, NoRoom, SegmentState, State, TooLarge
@@ -17,6 +17,7 @@ from spillq._storage.protocol import Block, Reserving, Usage
 _FOREVER_MS = 1 << 62
 _LEAST_AHEAD, _MOST_AHEAD = 256 << 10, 16 << 20  # bytes reserved for pushes that have yet to come
 _SECONDS_AHEAD = 3
+_MOST_RECLAIMED = 4  # segments in one upkeep, so that commits are not late
 
 
 class Space:
@@ -30,6 +31,7 @@ class Space:
         self._turn = turn
         self._reserving = io.session if isinstance(io.session, Reserving) else None
         self._announced = 0  # the reservation as the store has it, which shrinks later than the budget's
+        self._live_before: dict[SegmentState, int] = {}  # at the last look for room to reclaim
         self._unmeasured = 0  # bytes written since the disk was last measured
 
     def measure(self) -> None:
@@ -125,7 +127,7 @@ class Space:
             return True
         freed = (
             (state.dead in victims and self._evict_oldest(state.dead))
-            or self._compact()
+            or self._compact(_is_sparse)
             or (state.live in victims and self._evict_oldest(state.live))
         )
         self._delete_pending()
@@ -161,11 +163,23 @@ class Space:
                 self._state.segments.count_trimmed(log, lost, reason)
         return lost is not None
 
-    def _compact(self) -> bool:
-        """Rewrite one segment that is mostly settled, as reading memory first leaves them."""
+    def reclaim(self) -> None:
+        """Give back the room of entries that have overtaken others, as when one partition is held up."""
+        state, log, before = self._state, self._state.live, self._live_before
+        with self._turn:
+            overtaken = (it for it in log.disk.segments if it.marks.is_patchy and it is not log.growing)
+            self._live_before = now = {it: it.live.entries for it in overtaken if _is_sparse(it)}
+        at_rest = {segment for segment in now if now[segment] == before.get(segment)}
+        for _ in range(min(len(at_rest), _MOST_RECLAIMED)):
+            if state.jobs.asked or state.closing or state.exiting or state.jobs.error:
+                break
+            self._compact(lambda segment: segment in at_rest and _is_sparse(segment))
+
+    def _compact(self, is_worth_it: Callable[[SegmentState], bool]) -> bool:
+        """Rewrite one segment that is mostly settled."""
         state, log = self._state, self._state.live
         with self._turn:
-            segment = next(filter(_is_sparse, log.disk.segments), None)
+            segment = next(filter(is_worth_it, log.disk.segments), None)
             if not segment:
                 return False
             log.begin_compaction(segment)

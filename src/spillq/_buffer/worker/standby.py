@@ -12,6 +12,7 @@ from spillq._buffer.state import Log, State
 from spillq._buffer.worker.block_io import BlockIO, Turn, group_into_blocks
 from spillq._format.blocks import encode_block
 from spillq._format.chunk import Chunk
+from spillq._format.grouping import clusters_of, interleave
 from spillq._platform.threads import real_lock
 from spillq._platform.waking import ThreadWaker
 from spillq._storage.frame import Effort
@@ -71,7 +72,7 @@ class Standby:
         if failing or sum(chunk.cost for chunk in waiting) > budget.unreserved + budget.kept_back // 2:
             return []
         # A block must lie wholly before or after the end of the segments, wherever a kill leaves that.
-        copies = [chunk.slice(chunk.start, chunk.end) for chunk in waiting]
+        copies = [copy for cluster in clusters_of(waiting) for copy in interleave(cluster)]
         sides = [[it for it in copies if (it.start < log.writing_to) is side] for side in (True, False)]
         groups = [list(group) for side in sides for group in group_into_blocks(side, budget.block_cost)]
         for group in groups:

@@ -4,12 +4,10 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from spillq._buffer.state import Log, Outcome, SegmentState, State
 from spillq._buffer.worker.block_io import BlockIO, Turn
 from spillq._errors import StoreError
-from spillq._format.blocks import Mark, Settled
+from spillq._format.marks import MarkMap
 from spillq._records import Totals
 from spillq._storage.protocol import Marks, SegmentGone, SegmentKey
 
@@ -24,7 +22,7 @@ class Update(NamedTuple):
     then: Afterwards
     segment: SegmentState | None = None  # None for one that was never adopted
     settled: Totals | None = None
-    marks: list[tuple[int, int, Mark]] = []  # noqa: RUF012 - never changed
+    marks: MarkMap = MarkMap()
 
 
 class StoreUpdates:
@@ -100,11 +98,7 @@ class StoreUpdates:
         if segment and update.settled is not None:
             data = io.encode_marks(key, segment.key_id, update.marks)
             if len(data) > max(budget.unreserved, 0) + segment.stored_bytes // 32:  # keep the disk limit
-                brief = [
-                    (start, end, mark if isinstance(mark, Settled) else replace(mark, error=None))
-                    for start, end, mark in update.marks
-                ]
-                data = io.encode_marks(key, segment.key_id, brief)
+                data = io.encode_marks(key, segment.key_id, update.marks, brief=True)
             marks = Marks(update.settled, data)
             with suppress(SegmentGone):  # the next poll or read counts it
                 io.call(lambda session: session.mark(key, marks))
@@ -115,4 +109,4 @@ class StoreUpdates:
 
 
 def _with_marks(then: Afterwards, segment: SegmentState) -> Update:
-    return Update(then, segment, segment.total - segment.live, list(segment.marks))
+    return Update(then, segment, segment.total - segment.live, segment.marks.copy())

@@ -11,6 +11,7 @@ import click
 from spillq._cli import output
 from spillq._cli.options import Parsed, json_option, lane_option, place_argument
 from spillq._cli.output import count, when
+from spillq._delivery.scrubbing import attrs_text
 from spillq._inspect.lanes import inspect_place
 from spillq._inspect.place import Place
 from spillq._inspect.status import DeliveryStatus, Inspection, LaneStatus
@@ -112,6 +113,15 @@ def _delivery_rows(delivery: DeliveryStatus, now: float, *, running: bool) -> It
         due = delivery.next_attempt_at
         state += f"; next try {when(due, now) if due >= now + 1 else 'now'}"
     yield "Delivery", state
+    for partition in delivery.held_up if running else ():
+        name = attrs_text(partition.attrs)
+        if name or delivery.held_up_partitions > 1 or state == "working":
+            yield (
+                "Held up",
+                f"{name or '(no attrs shown)'} from {when(partition.since, now)}: {partition.error}",
+            )
+    if running and (more := delivery.held_up_partitions - len(delivery.held_up)):
+        yield "Held up", f"and {more:,} more"
     if delivery.last_error:
         yield "Last error", f"{when(delivery.last_error_at, now)}: {delivery.last_error}"
     yield "Last success", when(delivery.last_success_at, now)

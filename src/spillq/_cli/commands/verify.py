@@ -13,11 +13,10 @@ from spillq._cli import output
 from spillq._cli.holding import cipher_for, refuse_if_held
 from spillq._cli.options import directory_argument, json_option, key_option, lane_option
 from spillq._cli.output import Exit, count
-from spillq._format.blocks import Mark, Settled, encode_marks
+from spillq._format.marks import MarkMap, Settled, encode_marks
 from spillq._inspect.lanes import inspect_place
 from spillq._inspect.place import Place
 from spillq._inspect.scanning import Contents, SegmentPath, read_segment, segments_of
-from spillq._ranges import RangeMap
 from spillq._records import NOTHING, new_run_id
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Marks, Segment
@@ -115,11 +114,11 @@ def _repair(place: Place, lane: str, damaged: dict[str, Damage], cipher: Cipher 
 
 def _marks_keeping(segment: Segment, intact: Contents, cipher: Cipher | None) -> Marks:
     """Marks by which every other entry of the segment is settled."""
-    marks: RangeMap[Mark] = RangeMap()
-    marks.set(segment.summary.first, segment.summary.end, Settled.YES)
+    marks = MarkMap()
+    marks.ranges.set(segment.summary.first, segment.summary.end, Settled.YES)
     for chunk in intact.chunks:
-        marks.set(chunk.start, chunk.end, chunk.retry)
-    data = encode_marks(segment.key, list(marks), time.time(), 0.0, cipher if segment.key_id else None)
+        marks.set(chunk, chunk.retry)
+    data = encode_marks(segment.key, marks, time.time(), 0.0, cipher if segment.key_id else None)
     return Marks(segment.summary.totals - sum((chunk.totals for chunk in intact.chunks), NOTHING), data)
 
 

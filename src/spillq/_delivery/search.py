@@ -1,0 +1,329 @@
+"""One troubled partition's search for evidence: is it the destination, or these entries? No I/O, no clock.
+
+The search follows up failures at once, and ends in a wait when it finds no evidence:
+
+1. A batch that fails is halved, until one entry fails alone.
+2. A *sweep* then tries the entries behind that one singly, at growing strides, until one gets through.
+3. New sends go on from there: the *front*. In turn with them, the entries that were passed are *rechecked*.
+
+The invariants:
+- Only an entry that fails alone is convicted.
+- Short of the sender's own word, it must have failed or been passed before a success, and nothing newer may
+  have failed since. Up to FEW refusals between two successes are believed without that.
+- Entries are overtaken only by a sweep, and every wait is followed by a try of the oldest that failed.
+"""
+
+import math
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from spillq._delivery.backoff import Allowance
+from spillq._delivery.outcomes import Blame
+from spillq._format.chunk import END, START, Position
+
+FEW = 8
+
+_STRIKES = 3  # failures that nothing explains, after which a batch is suspected
+_LONE_STRIKES = 5  # more for one entry, since a sweep overtakes it
+_FIRST_LOOK = 8  # the same for failures that look like an outage; then again at each power of two
+_SINGLE_STEPS = 16  # of a sweep, before it begins to skip entries
+_STRIDE_SHARE = (
+    16  # a stride skips at most this part of what is left, as a strict receiver may refuse it later
+)
+_REGROWTH = 4
+_ANY_NUMBER = 1 << 30
+_FAILURES_AT_ONCE, _FAILURE_INTERVAL = 200, 12.0
+
+
+def search_allowance() -> Allowance:
+    """The sends that searches may fail with while nothing gets through."""
+    return Allowance(_FAILURES_AT_ONCE, _FAILURE_INTERVAL)
+
+
+class Plan(NamedTuple):
+    """The next send: the first entries within [start, stop)."""
+
+    start: Position
+    stop: Position
+    entries: int
+    is_recheck: bool = False
+
+
+class Failure(NamedTuple):
+    """What a send left unsettled, and why."""
+
+    start: Position
+    end: Position
+    entries: int
+    blame: Blame
+    is_small: bool = False  # few entries were waiting with these
+    is_timeout: bool = False
+
+
+class Next(Enum):
+    GO_ON = auto()
+    CONVICT = auto()  # and go on
+    WAIT = auto()
+
+
+class Evidence:
+    """What the destination has shown, and how many entries may be convicted on it.
+
+    An outage can begin at any moment. So convictions come in rounds that double. Between two rounds lies
+    a success, or a pause in which a newer entry could have failed.
+    """
+
+    __slots__ = ("_balance", "_left", "_round", "convicted", "covers", "usable_at")
+
+    def __init__(self) -> None:
+        self.covers = START  # the entries before it had failed, or been passed, before the latest success
+        self.usable_at = -math.inf
+        self.convicted = 0  # since the latest success, on hints
+        self._left = self._round = FEW
+        self._balance = 0  # rechecked entries that were convicted, less those that got through
+
+    def renew(self, covers: Position) -> None:
+        self.covers, self.usable_at, self.convicted = covers, -math.inf, 0
+        self._left = max(self._left, FEW)
+
+    def acquit(self, entries: int) -> None:
+        self._balance -= entries
+        self._left = self._round = FEW
+
+    def begin_range(self) -> None:
+        self._balance, self._left = 0, max(self._left, FEW)
+
+    def convicts(self, failure: Failure, now: float) -> bool:
+        return failure.end <= self.covers and self._left > 0 and now >= self.usable_at
+
+    def use(self, pause_ends: float) -> None:
+        self._left -= 1
+        self._balance += 1
+        if not self._left and self._balance > 0:
+            self._left = self._round = 2 * self._round
+            self.usable_at = pause_ends
+
+
+class Sweep:
+    __slots__ = ("end", "has_passed", "limit", "misses", "start")
+
+    def __init__(self, start: Position) -> None:
+        self.start = self.end = start  # of the entries that have failed
+        self.limit = END  # the partition has no entry from here on
+        self.misses = 0
+        self.has_passed = False  # some entry within them is still queued
+
+    @property
+    def skips(self) -> bool:
+        return self.misses >= _SINGLE_STEPS
+
+    def stride(self, left: float, chance: float) -> int:
+        """How many of the `left` entries to skip."""
+        most = min(2.0 ** min(self.misses - _SINGLE_STEPS, 60), left / _STRIDE_SHARE)
+        return int(most * (1 - chance / 8))
+
+
+class Search:
+    def __init__(self, floor: Position, shared: Allowance, delay: Callable[[int], float]) -> None:
+        self.floor = floor  # where the front begins
+        self.sweep: Sweep | None = None
+        self.evidence = Evidence()
+        self.is_on = False  # failures are followed up at once
+        self.is_failing = False  # the front is
+        self.is_idle = False  # the front has no entries
+        self._delay = delay
+        self._allowance, self._shared = search_allowance(), shared
+        self._front = Plan(floor, END, _ANY_NUMBER)
+        self._before: Plan | None = None  # the front as it was when a search began that has found nothing yet
+        self._failed_to = START  # the end of what has failed since the last wait
+        self._waits = self._strikes = self._reach = 0
+        self._blame = self._least_blame = Blame.CERTAIN  # of the latest failure, and of all that were passed
+        self._is_small = False
+        self._newest, self._has_news = START, True
+        self._ranges: list[Plan] = []  # to recheck, the last first
+        self._has_kept = False  # entries before the floor need another recheck
+        self._recheck_at = -math.inf
+        self._rounds = 0
+        self._is_rechecks_turn = False
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the partition can be treated like any other."""
+        return not (self.is_failing or self.has_passed or self.evidence.convicted or self._front.stop != END)
+
+    @property
+    def has_passed(self) -> bool:
+        return bool(self._ranges or self._has_kept)
+
+    @property
+    def front_entries(self) -> int:
+        return self._front.entries
+
+    @property
+    def work_at(self) -> float:
+        """When there is something to send, leaving the back-off aside."""
+        return self._recheck_due if self.is_idle else -math.inf
+
+    @property
+    def _recheck_due(self) -> float:
+        return max(self._recheck_at, self.evidence.usable_at) if self.has_passed else math.inf
+
+    def note_entries(self, end: Position) -> None:
+        """The partition may have entries before a position that the front has not seen."""
+        self.is_idle = False
+        if end > self._newest:
+            self._newest, self._has_news = end, True
+
+    def plan(self, now: float) -> Plan:
+        has_turn = not self.is_on if self.is_failing else self._is_rechecks_turn or self.is_idle
+        if has_turn and now >= self._recheck_due:
+            if not self._ranges:
+                self._has_kept = False
+                self._add_range(START, self.floor)
+            return self._ranges[-1]
+        return Plan(self.sweep.end, END, 1) if self.sweep else self._front
+
+    def _add_range(self, start: Position, stop: Position) -> None:
+        self._ranges.append(Plan(start, stop, 1, is_recheck=True))
+        self._recheck_at = -math.inf
+        self.evidence.begin_range()
+
+    def delivered(self, plan: Plan, start: Position, end: Position, entries: int) -> None:
+        self._is_rechecks_turn = not plan.is_recheck
+        self._waits = self._strikes = 0
+        self._before = None
+        self._allowance.refill()
+        if plan.is_recheck:
+            self._ranges[-1] = plan._replace(entries=min(plan.entries * _REGROWTH, _ANY_NUMBER))
+            self.evidence.acquit(entries)
+        else:
+            self._end_sweep(start)
+            if end >= self._front.stop or self._front.stop == END:
+                self._front = Plan(self.floor, END, min(self._front.entries * _REGROWTH, _ANY_NUMBER))
+        if self._ranges:
+            self._recheck_at = -math.inf
+        self.evidence.renew(max(self.floor, self._failed_to))
+
+    def _end_sweep(self, floor: Position) -> None:
+        """Move the front past a sweep that has found evidence."""
+        sweep, self.sweep, self.is_failing = self.sweep, None, False
+        if sweep and (sweep.has_passed or sweep.skips):
+            self._add_range(sweep.start, sweep.end)
+            if sweep.skips:  # these come first, as they are the likeliest to be good
+                self._add_range(sweep.end, floor)
+            self.floor, self._front = floor, Plan(floor, END, 1)
+
+    def exhausted(self, plan: Plan, now: float) -> Next:
+        """There was nothing to send for a plan."""
+        sweep = self.sweep
+        if plan.is_recheck:
+            self._ranges.pop()
+            self.evidence.begin_range()
+            if not self._ranges:
+                self._rounds += 1
+                self._recheck_at = now + self._delay(self._rounds)
+        elif plan.stop != END:  # the batch that failed is gone
+            self._front = plan._replace(stop=END)
+        elif sweep and sweep.has_passed and sweep.end > self.evidence.covers and self._blame < Blame.CERTAIN:
+            self._is_small |= sweep.misses <= FEW
+            self._has_kept |= self.floor > START
+            return self._wait()
+        else:
+            self._end_sweep(sweep.end if sweep else START)
+            self.is_idle = True
+        return Next.GO_ON
+
+    def failed(self, plan: Plan, failure: Failure, now: float, *, may_believe: bool) -> Next:
+        self._is_rechecks_turn, self._blame = not plan.is_recheck, failure.blame
+        if plan.is_recheck:
+            return self._recheck_failed(plan, failure, now)
+        if not self.is_failing:
+            self.is_failing, self._is_small = True, failure.is_small
+        if failure.end > self.evidence.covers:
+            self.evidence.covers = START
+        is_believed = may_believe and self._is_small and self.evidence.convicted < FEW
+        is_convicted = failure.entries == 1 and (
+            failure.blame is Blame.CERTAIN
+            or (failure.blame is Blame.LIKELY and (self._convicts(failure, now) or is_believed))
+        )
+        if not (self._goes_on(failure, now) or is_convicted):
+            if not self.sweep:  # the same entries again, so that the batch keeps its id
+                is_halved = self._is_suspect(failure) or (failure.is_timeout and self._waits > 1)
+                self._narrow(failure, (failure.entries + 1) // 2 if is_halved else self._front.entries)
+            return self._wait()
+        self._failed_to = max(self._failed_to, failure.end)
+        if failure.entries > 1:
+            self._narrow(failure, (failure.entries + 1) // 2)
+            return Next.GO_ON
+        sweep = self.sweep = self.sweep or Sweep(failure.start)
+        sweep.has_passed |= sweep.skips or not is_convicted
+        sweep.end, sweep.misses = failure.end, sweep.misses + 1
+        self._front, self._least_blame = Plan(self.floor, END, 1), min(self._least_blame, failure.blame)
+        self.evidence.convicted += is_convicted and failure.blame is Blame.LIKELY
+        return Next.CONVICT if is_convicted else Next.GO_ON
+
+    def _narrow(self, failure: Failure, entries: int) -> None:
+        self._front = Plan(self.floor, failure.end, entries)
+
+    def _convicts(self, failure: Failure, now: float) -> bool:
+        if convicts := self.evidence.convicts(failure, now):
+            self.evidence.use(now + self._delay(_STRIKES))
+        return convicts
+
+    def _is_suspect(self, failure: Failure) -> bool:
+        needed = _STRIKES if failure.entries > 1 else _LONE_STRIKES
+        return failure.blame >= Blame.LIKELY or (failure.blame is Blame.POSSIBLE and self._strikes >= needed)
+
+    def _goes_on(self, failure: Failure, now: float) -> bool:
+        """Whether to follow up a failure at the front without waiting."""
+        blame = failure.blame
+        if blame is Blame.CERTAIN:
+            self.is_on = True
+        elif self.is_on:
+            self._spend(now)
+        elif blame:
+            self._waits += 1
+            self._strikes += blame >= Blame.POSSIBLE
+            is_look_due = self._waits >= _FIRST_LOOK and self._waits.bit_count() == 1
+            self._reach = self._waits // _FIRST_LOOK if is_look_due else 0
+            is_worth_it = self._is_suspect(failure) and (self._has_news or self._allowance.is_full(now))
+            if (is_worth_it or self._reach) and now >= self._allowed_at():
+                self.is_on, self._has_news = True, False
+                self._before = self._front._replace(stop=failure.end)
+        overtaken = self.sweep.misses if self.sweep else 0
+        return self.is_on and (
+            blame >= Blame.POSSIBLE or (blame is Blame.UNLIKELY and overtaken < self._reach)
+        )
+
+    def _allowed_at(self) -> float:
+        return max(self._allowance.next_at, self._shared.next_at)
+
+    def _spend(self, now: float) -> None:
+        self._allowance.spend(now)
+        self._shared.spend(now)
+
+    def _wait(self) -> Next:
+        if self._before and self._blame <= Blame.UNLIKELY:
+            self._front = self._before
+        self.sweep, self._before, self.is_on, self._reach = None, None, False, 0
+        self.evidence.covers = self._failed_to = START
+        return Next.WAIT
+
+    def _recheck_failed(self, plan: Plan, failure: Failure, now: float) -> Next:
+        if failure.blame < min(self._least_blame, Blame.POSSIBLE):
+            return self._wait()
+        is_alone = failure.entries == 1
+        start, entries = (failure.end, 1) if is_alone else (plan.start, (failure.entries + 1) // 2)
+        self._ranges[-1] = plan._replace(start=start, entries=entries)
+        if failure.blame is Blame.CERTAIN:
+            return Next.CONVICT if is_alone else Next.GO_ON
+        if is_alone and self._convicts(failure, now):
+            self._has_kept |= failure.blame < Blame.LIKELY  # it has only been charged an attempt
+            return Next.CONVICT
+        if is_alone:
+            self._has_kept, self.evidence.covers = True, START
+        if failure.end > self.evidence.covers:
+            self._spend(now)
+            self._recheck_at = self._allowed_at()
+        return Next.GO_ON
