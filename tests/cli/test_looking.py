@@ -143,7 +143,7 @@ def test_config_gives_each_value_with_its_origin_and_no_password(tmp_path, monke
         ("config --set max_age", "NAME=VALUE"),
         ("forward --url nowhere", "expected a URL"),
         ("forward --url nowhere absent.log", "does not exist"),
-        ("forward --url nowhere -H hunter2", "has no ':'"),
+        ("forward --url nowhere -H hunter2", "no colon"),
         ("tune --rate 1 --outage 1h", "--entry-size or --sample"),
         ("tune --rate 0 --outage 1h --entry-size 1", "above zero"),
         ("tune --rate 1 --outage 1h --entry-size 1GiB", "--max-memory"),

@@ -213,16 +213,16 @@ class Dispatcher:
         if flight.acked:
             self._note_delivery(flight, flight.acked)
         self.tracker.note_failure(verdict.text)
-        error, unsettled = verdict.error, lease.unsettled
+        unsettled, is_outage = lease.unsettled, isinstance(verdict.error, Unavailable | Unauthorized)
         if chunks := unsettled.chunks:
             end = chunks[-1].run, chunks[-1].end
             left = Remainder(chunks[0].position, end, unsettled.entries, unsettled.size, flight.released)
-        elif isinstance(error, Unavailable | Unauthorized) or flight.released:
+        elif is_outage or flight.released:  # there is nothing to blame, but still a reason to wait
             left = Remainder(attempt.start, attempt.end, attempt.entries, attempt.size)
-            error = error if isinstance(error, Unavailable | Unauthorized) else Unavailable()
+            verdict = verdict if is_outage else verdict._replace(error=Unavailable())
         else:
             return
-        action = self.policy.failed(attempt, left, error, verdict.text, now)
+        action = self.policy.failed(attempt, left, verdict, now)
         self._picker.note_failure(attempt.attrs)
         if action is Action.BURY:
             yield from self._consumer.dead_letter(lease, _cause_of(verdict))

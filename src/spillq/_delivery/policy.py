@@ -14,6 +14,7 @@ from typing import Literal
 from msgspec import Struct
 
 from spillq._delivery.backoff import Allowance, Backoff, delay
+from spillq._delivery.classify import Verdict
 from spillq._delivery.outcomes import BatchTooLarge, Blame, DeliveryError, TimedOut, Unauthorized
 from spillq._delivery.search import FEW, Failure, Next, Plan, Search, search_allowance
 from spillq._delivery.sizing import BatchLimits
@@ -233,9 +234,8 @@ class Policy:
             self._shared = Backoff(self._settings)
             self._bypasses.refill()
 
-    def failed(
-        self, attempt: Attempt, left: Remainder, error: DeliveryError, text: str, now: float
-    ) -> Action:
+    def failed(self, attempt: Attempt, left: Remainder, verdict: Verdict, now: float) -> Action:
+        error = verdict.error
         floor = START if self._settings.order == "oldest_first" else attempt.start
         partition = self._hold(attempt.attrs, floor, now)
         if retry_after := getattr(error, "retry_after", None):
@@ -244,12 +244,19 @@ class Policy:
             return Action.KEEP
         if not partition.is_held_up:
             partition.since = now
-        partition.error, partition.error_text = error, text
+        partition.error, partition.error_text = error, verdict.text
         self.turn = partition.failed_turn = self.turn + 1
         is_oversize = isinstance(error, BatchTooLarge | TimedOut)
+        answer = hash((verdict.text, verdict.problem))
         is_small = left.entries + left.released <= FEW
         failure = Failure(
-            left.start, left.end, left.entries, error.blame, is_small, isinstance(error, TimedOut)
+            left.start,
+            left.end,
+            left.entries,
+            error.blame,
+            is_small,
+            isinstance(error, TimedOut),
+            answer,
         )
         search = partition.search
         plan = attempt.plan or Plan(search.floor, attempt.end, attempt.entries)

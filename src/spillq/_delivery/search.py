@@ -59,6 +59,7 @@ class Failure(NamedTuple):
     blame: Blame
     is_small: bool = False  # few entries were waiting with these
     is_timeout: bool = False
+    answer: object = None  # equal for failures that read the same
 
 
 class Next(Enum):
@@ -140,6 +141,8 @@ class Search:
         self._waits = self._strikes = self._reach = 0
         self._blame = self._least_blame = Blame.CERTAIN  # of the latest failure, and of all that were passed
         self._is_small = False
+        self._answer: object = None
+        self._steady, self._steady_enough = 0, _STRIKES
         self._newest, self._has_news = START, True
         self._ranges: list[Plan] = []  # to recheck, the last first
         self._has_kept = False  # entries before the floor need another recheck
@@ -283,6 +286,7 @@ class Search:
         elif self.is_on:
             self._spend(now)
         elif blame:
+            self._note_answer(failure.answer)
             self._waits += 1
             self._strikes += blame >= Blame.POSSIBLE
             is_look_due = self._waits >= _FIRST_LOOK and self._waits.bit_count() == 1
@@ -295,6 +299,17 @@ class Search:
         return self.is_on and (
             blame >= Blame.POSSIBLE or (blame is Blame.UNLIKELY and overtaken < self._reach)
         )
+
+    def _note_answer(self, answer: object) -> None:
+        """A new answer after a steady one shows a change, so the last sweep is out of date."""
+        if answer == self._answer:
+            self._steady += 1
+            return
+        if self._steady >= self._steady_enough:
+            self._steady_enough *= 2  # it may only be a time in an error page
+            self._allowance.refill()
+            self._shared.refill()
+        self._answer, self._steady = answer, 1
 
     def _allowed_at(self) -> float:
         return max(self._allowance.next_at, self._shared.next_at)
