@@ -5,8 +5,6 @@ A run's report would come a second too late for two processes that start togethe
 lock, and then says whom the backlog was for.
 """
 
-import fcntl
-import os
 import re
 import time
 import weakref
@@ -19,7 +17,7 @@ from spillq._buffer import RetryBuffer, overview_of
 from spillq._delivery.destinations import Destination
 from spillq._errors import ConfigError
 from spillq._platform.files import list_directory, remove_file
-from spillq._platform.locks import PathLock
+from spillq._platform.locks import PathLock, SharedLock
 from spillq._platform.threads import Overdue, within
 from spillq._storage.lmdb.store import LmdbStore
 
@@ -37,15 +35,7 @@ class Trace(NamedTuple):
     destination: Destination
 
     def is_live(self) -> bool:
-        descriptor = os.open(self.path, os.O_RDWR | os.O_NONBLOCK)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that is just starting may have a copy
-        except BlockingIOError:
-            return True
-        finally:
-            os.close(descriptor)
-        return False
+        return SharedLock.is_held(self.path)
 
 
 @contextmanager
@@ -67,17 +57,13 @@ class Hold:
     """The lock on a claim's file. A forked child keeps it, as it keeps the forwarder."""
 
     def __init__(self, directory: Path, lane: str, destination: Destination, traces: list[Trace]) -> None:
-        path = f"{directory}/.{lane}.{destination.label}.destination"
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-        self._close = weakref.finalize(self, os.close, descriptor)
-        self._close.atexit = False
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        self._lock = SharedLock(f"{directory}/.{lane}.{destination.label}.destination")
         for trace in traces:
             if trace.lane == lane and not trace.is_live():  # the backlog is this destination's now
                 remove_file(trace.path)
 
     def close(self) -> None:
-        self._close()
+        self._lock.close()
 
 
 class _Owner(Protocol):

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from spillq._platform.files import LEADS_NOWHERE
 from spillq._platform.threads import RLock
@@ -44,9 +44,9 @@ class PathLock:
         return cls._take(path, os.O_RDONLY | os.O_DIRECTORY)
 
     @classmethod
-    def on_file(cls, path: str) -> "PathLock | None":
-        """The same for a file, which is made if need be. NFS locks only what is open for writing."""
-        return cls._take(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)
+    def on_file(cls, path: str, *, create: bool = True) -> "PathLock | None":
+        """The same for a file. NFS locks only what is open for writing."""
+        return cls._take(path, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT if create else 0))
 
     @classmethod
     def _take(cls, path: str, flags: int) -> "PathLock | None":
@@ -116,6 +116,24 @@ class PathLock:
         except BlockingIOError:
             return False
         return True
+
+
+class SharedLock:
+    """A shared `flock` on a file, which is made if need be. Unlike a PathLock, a forked child keeps it."""
+
+    def __init__(self, path: str) -> None:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+    @staticmethod
+    def is_held(path: str) -> bool:
+        with closing(PathLock(path, os.O_RDWR)) as probe:
+            return not probe._try(fcntl.LOCK_EX)
+
+    def close(self) -> None:
+        self._close()
 
 
 def is_held_by_this_thread() -> bool:
