@@ -44,7 +44,7 @@ class Flight:
 
     def __init__(self, pick: Pick, now: float) -> None:
         self.lease, self.chunks, self.attempt = pick
-        self.lost = NOTHING
+        self.lost = self.untold = NOTHING
         self.started_at = now
         self.acked = self.released = self.failed = 0
         self.futures: Waiting = []  # of the acked entries
@@ -71,7 +71,6 @@ class Dispatcher:
         self.flights: dict[Flight, None] = {}
         self.hurry = 0  # how many callers wait for delivery, and want no linger
         self.picking = self.finishing = self.stopped = self._is_attached = False
-        self._lost_told = NOTHING
 
     @property
     def has_notifications(self) -> bool:
@@ -152,9 +151,8 @@ class Dispatcher:
         if has_failed or self.stopped or self._consumer.closed or policy.user_paused:  # during a read
             self._consumer.release(pick.lease)
             return None
-        flight, lost = Flight(pick, now), self._consumer.lost
-        if lost is not self._lost_told:
-            flight.lost, self._lost_told = lost - self._lost_told, lost
+        flight = Flight(pick, now)
+        flight.lost = flight.untold = self._consumer.untold.take()
         self.flights[flight] = None
         policy.sending(flight.attempt, now)
         return flight
@@ -165,6 +163,9 @@ class Dispatcher:
             self.tracker.delivered += part.totals
             if self.futures.by_run:
                 flight.futures += self.futures.take(part.run.id, part.numbers)
+        if flight.untold is not NOTHING and flight.acked:  # before the ack, so that both are stored together
+            self._consumer.untold.note_told(flight.untold)
+            flight.untold = NOTHING
         return (yield from self._consumer.ack(flight.lease, ids))
 
     def settle(self, flight: Flight, verdict: Verdict | None, value: object) -> Steps[None]:
@@ -236,8 +237,9 @@ class Dispatcher:
             self.policy.landed(flight.attempt)
             if flight.lease.unsettled.chunks:
                 self._consumer.release(flight.lease)
-            if not flight.acked:
-                self._lost_told -= flight.lost
+            if flight.untold is not NOTHING:
+                self._consumer.untold.put_back(flight.untold)
+                flight.untold = NOTHING
             if flight.futures:
                 self.futures.end(flight.futures, "delivered", value)
             self.tracker.publish()

@@ -65,6 +65,9 @@ def _is_lane(path: Path) -> bool:
     if not os.access(path, os.R_OK | os.X_OK):
         return True  # reading it says why it cannot be read
     inside = list_directory(path)
-    return not inside or any(
-        names.parse_run(name) or names.is_newer_format(name) or name == names.SET_ASIDE for name in inside
+    if not inside or names.SET_ASIDE in inside:
+        return True
+    return any(
+        names.parse_run(name) or names.is_newer_format(name) or names.parse_tally(name) is not None
+        for name in inside
     )

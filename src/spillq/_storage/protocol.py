@@ -236,6 +236,18 @@ class Journaling(Protocol):
     def remove_journal(self, key: SegmentKey) -> None: ...
 
 
+@runtime_checkable
+class Tallying(Protocol):
+    """A session that keeps count of the losses that the receiver has yet to hear of."""
+
+    def tally(self, balance: Totals, *, keep: bool) -> Totals:
+        """Add to this session's count all that nobody holds, and the change in `balance` since the last call.
+
+        With `keep`, return the count, which it then holds for as long as it lasts. Otherwise leave the count
+        for any session, and return zero. After an error, the next call must not add the same change again.
+        """
+
+
 class Store(Protocol):
     """Where a buffer keeps its persisted tier."""
 

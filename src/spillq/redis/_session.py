@@ -43,6 +43,10 @@ def _names(keys: Iterable[SegmentKey]) -> bytes:
     return b" ".join(map(name_of, keys))
 
 
+def _counts(totals: Totals) -> str:
+    return f"{totals.entries} {totals.events} {totals.bytes}"
+
+
 def _kind(dead: bool) -> str:
     return "dead" if dead else "live"
 
@@ -62,6 +66,7 @@ class RedisSession:
         self._unwanted: set[SegmentKey] = set()  # the next call removes these
         self._in_doubt = self._failing = self._loss_untold = False
         self._ousted_at = b""
+        self._balance = NOTHING
         self._may_oust_from = -math.inf
         self._last_read: tuple[SegmentKey, list[Block]] | None = None  # a segment may be read in parts
         self._notices = Notices()
@@ -234,6 +239,13 @@ class RedisSession:
             self._warn(f"has data that could not be read; it is set aside in the hash {self._keys.damaged}")
         self._loss_untold = False
         return News(dict(self._lost), claimable=bool(claimable), warnings=self._notices.take())
+
+    def tally(self, balance: Totals, *, keep: bool) -> Totals:
+        if self._failing:  # it is not worth another time-out
+            raise StoreError(f"{self._link.location} has not answered")
+        held = self._call("tally", int(keep), _counts(balance), _counts(self._balance))
+        self._balance = balance
+        return Totals(*held)
 
     def publish(self, report: bytes) -> None:
         if not self._failing:  # it is not worth another time-out

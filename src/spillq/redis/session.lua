@@ -133,6 +133,29 @@ local function remove(name)
   end
 end
 
+-- Losses that the receiver has yet to hear of are counted as "entries events bytes".
+local function counts_of(text)
+  local entries, events, size = (text or '0 0 0'):match('(%S+) (%S+) (%S+)')
+  return { tonumber(entries), tonumber(events), tonumber(size) }
+end
+
+local function plus(left, right, sign)
+  return { left[1] + sign * right[1], left[2] + sign * right[2], left[3] + sign * right[3] }
+end
+
+-- Moves a run's count, the free one and `change` into the field `to`. Returns the sum.
+local function gather_lost(run, change, to)
+  local own, free = unpack(call('HMGET', RUNS, 'lost:' .. run, 'lost'))
+  local sum = plus(plus(counts_of(own), counts_of(free), 1), change, 1)
+  call('HDEL', RUNS, 'lost:' .. run, 'lost')
+  if sum[1] <= 0 then -- below zero if the run was ousted while it told them
+    return counts_of()
+  end
+  sum = { sum[1], math.max(sum[2], 0), math.max(sum[3], 0) }
+  call('HSET', RUNS, to, string.format('%d %d %d', unpack(sum)))
+  return sum
+end
+
 -- Frees all that a run holds. Returns whether it held anything.
 local function retire(run)
   local held = false
@@ -147,7 +170,8 @@ local function retire(run)
   end
   call('ZREM', ALIVE, run)
   call('HDEL', RESERVED, run)
-  call('HDEL', RUNS, 'process:' .. run, 'key:' .. run)
+  gather_lost(run, counts_of(), 'lost')
+  call('HDEL', RUNS, 'process:' .. run, 'key:' .. run, 'balance:' .. run)
   forget_if_over(run)
   return held
 end
@@ -340,6 +364,16 @@ function operations.audit(names)
     end
   end
   return { call('ZSCORE', OUSTED, me) or '', lost }
+end
+
+-- The server's own note of the last balance comes first, since a reply may have been lost.
+function operations.tally(keep, balance, answered)
+  local last = call('HGET', RUNS, 'balance:' .. me) or answered
+  if balance ~= last then
+    call('HSET', RUNS, 'balance:' .. me, balance)
+  end
+  local sum = gather_lost(me, plus(counts_of(balance), counts_of(last), -1), keep == '1' and 'lost:' .. me or 'lost')
+  return keep == '1' and sum or counts_of()
 end
 
 function operations.publish(report)

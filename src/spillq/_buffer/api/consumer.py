@@ -8,13 +8,13 @@ from typing import Any, Generic, TypeVar, TypeVarTuple
 from spillq._buffer.api.arguments import wait_of
 from spillq._buffer.api.buffer import RetryBuffer
 from spillq._buffer.operations import partitions, pushing, settling, taking
-from spillq._buffer.state import Cause, LeaseState, Steps
+from spillq._buffer.state import Cause, LeaseState, Steps, Task
 from spillq._buffer.state.outbox import Subscriber
 from spillq._buffer.state.scans import Scan
 from spillq._format.chunk import Chunk, Position
 from spillq._format.entries import entries_of, readable_payloads_of
 from spillq._platform.waking import Waker
-from spillq._records import PushResult, Totals
+from spillq._records import PushResult
 from spillq._settings import Duration
 
 T = TypeVar("T")
@@ -30,6 +30,7 @@ class Consumer(Generic[T]):
         self._engine = buffer._engine
         self._state = self._engine.state  # a forked child needs a new consumer
         self.clock = self._engine.clock
+        self.untold = self._state.ledger.untold  # needs the lock too
         self.is_interrupting = self._engine.is_interrupting
 
     def call(self, action: Callable[[*Ts], R], *arguments: *Ts) -> R:
@@ -68,13 +69,8 @@ class Consumer(Generic[T]):
         return self._state.now
 
     @property
-    def lost(self) -> Totals:
-        """The pending entries that were ever dropped, or became dead letters."""
-        return self._state.ledger.lost
-
-    @property
     def has_begun(self) -> bool:
-        return self._state.ownership.is_consuming
+        return self._state.ownership.is_consuming and not self.untold.awaits_tally
 
     @property
     def has_backlog(self) -> bool:
@@ -144,7 +140,9 @@ class Consumer(Generic[T]):
     # Lease, with no expiry
 
     def begin(self) -> Steps[None]:
-        return taking.begin_consuming(self._state)
+        yield from taking.begin_consuming(self._state)
+        yield from self._state.jobs.wait_for(Task.TALLY)  # so that the first batch has what other runs lost
+        self.untold.await_tally(False)
 
     def take(self, lease: LeaseState, wanted: partitions.Wanted) -> Steps[partitions.Found]:
         return partitions.take_partition(self._state, lease, wanted)
@@ -180,6 +178,7 @@ class Consumer(Generic[T]):
 
     def subscribe(self, subscriber: Subscriber) -> None:
         self._state.outbox.subscribe(subscriber)
+        self.untold.await_tally(True)
 
     def unsubscribe(self, subscriber: Subscriber) -> None:
         self._state.outbox.unsubscribe(subscriber)

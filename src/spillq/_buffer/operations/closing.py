@@ -53,6 +53,8 @@ def prepare_for_exit(state: State) -> Steps[None]:
         state.begin_exit()
         yield from _let_late_pushes_in(state)
         yield from state.overflow.prepare_for_exit()
+        if state.ledger.untold.needs_tally(keep=True):  # what could not be written has just been dropped
+            yield from state.jobs.wait_for(Task.TALLY, insist=True)
         state.outbox.reset_throttles()
 
 

@@ -51,6 +51,7 @@ class Task(Enum):
     KEYS = auto()  # index the keys of claimed segments
     ORIGINS = auto()  # index the ids of merged segments
     PURGE = auto()  # (cutoff): drop the stored entries that were pushed by then
+    TALLY = auto()  # store the losses that the receiver has yet to hear of, and take on other runs'
     CLOSE = auto()
 
 

@@ -5,7 +5,8 @@ from enum import Enum, auto
 from functools import reduce
 from operator import add
 
-from spillq._records import NO_LOSSES, NOTHING, ByReason, DropReason, Losses, Totals
+from spillq._buffer.state.untold import Untold
+from spillq._records import NO_LOSSES, ByReason, DropReason, Losses, Totals
 
 _RATE_WINDOW = 60.0  # seconds over which the push rate is smoothed
 _REQUESTED = (DropReason.DISCARDED, DropReason.PURGED)
@@ -41,7 +42,7 @@ class Ledger:
         self.disk_written_bytes = self.pushed_cost = 0
         self.dropped = ByReason()
         self.dropped_entries = 0
-        self.lost = NOTHING  # pending entries that were dropped or became dead letters
+        self.untold = Untold()  # pending entries that were dropped or became dead letters
         self.last_drop_at: float | None = None
         self.unreported = ByReason()  # in no result of a push, flush or close so far
         self.unwarned = ByReason()
@@ -72,7 +73,7 @@ class Ledger:
         if outcome is Outcome.CONSUMED:
             self.consumed += totals.entries
         elif outcome is Outcome.DEAD:
-            self.lost += totals
+            self.untold.add(totals)
         elif outcome is Outcome.HANDED_OVER:
             self.handed_over += totals.entries
         elif outcome is Outcome.MERGED:
@@ -97,7 +98,7 @@ class Ledger:
         self.dropped_entries += totals.entries
         self.last_drop_at = wall_time
         if not dead:
-            self.lost += totals
+            self.untold.add(totals)
         if reason not in _REQUESTED:
             self.unreported[reason] += totals
             self.unwarned[reason] += totals

@@ -15,6 +15,7 @@ from spillq._buffer.worker.segment_reader import SegmentReader
 from spillq._buffer.worker.space import Space
 from spillq._buffer.worker.standby import Standby
 from spillq._buffer.worker.store_updates import StoreUpdates
+from spillq._buffer.worker.tally import Tally
 from spillq._buffer.worker.writer import Writer
 from spillq._errors import StoreError
 from spillq._records import DropReason
@@ -29,7 +30,8 @@ class Worker:
         self._state = state
         self._turn = turn
         self._io = io = BlockIO(state, turn, session, cipher)
-        self._updates = updates = StoreUpdates(state, turn, io)
+        self._tally = Tally(state, turn, io)
+        self._updates = updates = StoreUpdates(state, turn, io, self._tally)
         self._reader = reader = SegmentReader(state, turn, io, updates)
         self._space = space = Space(state, turn, io, reader, updates)
         self._merger = Merger(state, turn, io, reader)
@@ -52,6 +54,7 @@ class Worker:
             Task.KEYS: self._reader.index_keys,
             Task.ORIGINS: self._reader.index_origins,
             Task.PURGE: self._reader.purge,
+            Task.TALLY: self._tally.collect,
             Task.CLOSE: self.close,
         }
         self.opened = self.stopped = self._has_seen_exit = False
@@ -196,6 +199,7 @@ class Worker:
             self._hand_over(out_of_room=False)
         elif ownership.claimable and ownership.is_consuming and not ownership.pools_segments:
             self._reader.claim(False)
+        self._tally.collect()
         if state.settings.max_age is not None:
             self._reader.expire()
             cutoff_ms = int((state.cutoff + state.follow_wall_clock()) * 1000)
@@ -227,6 +231,7 @@ class Worker:
     def close(self) -> None:
         try:
             if self.opened and self._state.closing:
+                self._tally.save()
                 self._publish()
         finally:
             self.stopped = True

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from spillq._buffer.state import Log, Outcome, SegmentState, State
 from spillq._buffer.worker.block_io import BlockIO, Turn
+from spillq._buffer.worker.tally import Tally
 from spillq._errors import StoreError
 from spillq._format.marks import MarkMap
 from spillq._records import Totals
@@ -28,10 +29,11 @@ class Update(NamedTuple):
 class StoreUpdates:
     """All but `apply` runs under the lock."""
 
-    def __init__(self, state: State, turn: Turn, io: BlockIO) -> None:
+    def __init__(self, state: State, turn: Turn, io: BlockIO, tally: Tally) -> None:
         self._state = state
         self._turn = turn
         self._io = io
+        self._tally = tally
         self.pending: dict[SegmentKey, Update] = {}
 
     @property
@@ -76,6 +78,7 @@ class StoreUpdates:
 
     def apply(self) -> None:
         """Tell the store. What fails is kept for next time, and does not hold up the deletions."""
+        self._tally.save()  # first, so that a kill cannot leave entries gone and uncounted
         failure = None
         for key, update in sorted(
             self.pending.items(), key=lambda item: item[1].then is not Afterwards.DELETE

@@ -19,12 +19,13 @@ REPORT = "report.json"
 CONSUMER = "consumer"
 LOCK = "lock"
 UNFINISHED = "unfinished"
-OWNER, RESERVED, MERGED = ".owner", ".reserved", ".merged"
+OWNER, RESERVED, MERGED, LOST = ".owner", ".reserved", ".merged", ".lost"
 DATA, DRAFT, DELETING, EVICTED, JOURNAL = _SUFFIXES = ".mdb", ".tmp", ".gone", ".evicted", ".journal"
 
 _RUN = re.compile(rf"v([{PLAIN_FORMAT}{MERGED_FORMAT}])-([0-9]+)-([0-9a-f]+)(?:-([0-9a-f]+))?")
 _VERSION = re.compile(r"v([0-9]+)-")
 _STEM = re.compile(rf"([qd])([0-9]{{16}})({'|'.join(map(re.escape, _SUFFIXES))})")
+_TALLY = re.compile("[0-9a-f]+" + "_([0-9]{1,18})" * 3 + re.escape(LOST))
 _LABEL = re.compile(
     r"([qd])([0-9]{16})" + r"_([0-9]{1,18})" * 6 + r"_(-?[0-9]{1,18})" * 2 + r"_[0-9a-f]{8}\.(open|sealed)"
 )
@@ -49,6 +50,15 @@ def parse_run(name: str) -> RunName | None:
 def is_newer_format(name: str) -> bool:
     match = _VERSION.match(name)
     return bool(match and int(match[1]) > MERGED_FORMAT)
+
+
+def tally(unique: str, totals: Totals) -> str:
+    return f"{unique}_{totals.entries}_{totals.events}_{totals.bytes}{LOST}"
+
+
+def parse_tally(name: str) -> Totals | None:
+    match = _TALLY.fullmatch(name)
+    return Totals(*map(int, match.groups())) if match else None
 
 
 def stem(key: SegmentKey) -> str:

@@ -22,6 +22,7 @@ from spillq._storage.lmdb.reservation import Reservation
 from spillq._storage.lmdb.run import HeldRun
 from spillq._storage.lmdb.runlock import is_held
 from spillq._storage.lmdb.segment import SegmentFiles
+from spillq._storage.lmdb.tally import TallyFiles
 from spillq._storage.notices import Notices
 from spillq._storage.protocol import (
     Block,
@@ -68,6 +69,8 @@ class LmdbSession:
         self._failed: SegmentFiles | None = None
         self._journal = Journal()
         self.write_journal, self.remove_journal = self._journal.write, self._journal.remove
+        self._tally = TallyFiles(path)
+        self.tally = self._tally.tally
         self._reservation = Reservation(path, "")
         self._limit = math.inf
         self._others_use = 0
@@ -151,6 +154,7 @@ class LmdbSession:
 
     def sync(self) -> None:
         with self._fork_guard.lock:
+            self._tally.sync()
             for run in self._held:
                 run.sync()
 
@@ -365,6 +369,8 @@ class LmdbSession:
             if self._held.homes.get(files.key) and not files.unsynced:
                 with suppress(OSError):  # sealing only saves the next open a read
                     files.seal()
+        self._tally.sync()
+        self._tally.release()
         self._reservation.close()
         for run in self._held:
             self._let_go(run)
