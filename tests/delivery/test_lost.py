@@ -63,11 +63,12 @@ def test_a_second_forwarder_does_not_tell_it_again(clock):
 def test_restarts_in_an_outage_add_up_and_leave_no_more_files(open_buffer, clock, tmp_path):
     descriptors = len(os.listdir("/dev/fd"))
     for number in range(1, 13):  # enough for runs to be merged
-        with open_buffer(clock=clock, max_entries=number) as buffer:
+        with open_buffer(clock=clock, max_entries=10 * number) as buffer:
             with Forwarder(buffer, ScriptedSender(then=Unavailable()), linger=0) as forwarder:
-                buffer.push_many([b"12345"] * 2)
+                buffer.push_many([b"12345"] * 11)
                 let_time_pass(forwarder, "2s")
             assert buffer.stats().dropped_entries == 1
+    assert list(tmp_path.glob("buffer/default/v2-*"))
     assert len(list(tmp_path.glob("buffer/default/*.lost"))) == 1
     assert len(os.listdir("/dev/fd")) <= descriptors
     assert hear(open_buffer()) == [Totals(12, 12, 60)]
@@ -145,9 +146,9 @@ ENDINGS = {
 }
 
 
-def run(tmp_path, program, ending):
+def run(tmp_path, program, ending, first=""):
     code, status = ENDINGS[ending]
-    source = f"import os, time\nfrom spillq import *\n{program}\n{code}"
+    source = f"{first}\nimport os, time\nfrom spillq import *\n{program}\n{code}"
     done = subprocess.run([sys.executable, "-c", source], cwd=tmp_path, capture_output=True, timeout=60)
     assert done.returncode == status, done.stderr
 
@@ -174,6 +175,18 @@ for _ in range(13): buffer.push(b"12345", events=2)
 os.kill(os.getpid(), 9)
 """
     run(tmp_path, program, "kill")
+    assert hear(open_buffer()) == [lost(3)]
+
+
+def test_what_a_late_exit_hook_loses_is_told(tmp_path, open_buffer):
+    program = """
+def late():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    for _ in range(3): buffer.push(b"12345", events=2)
+buffer = RetryBuffer("buffer")
+buffer.push(b"kept")
+"""
+    run(tmp_path, program, "exit", first="import atexit, resource; atexit.register(lambda: late())")
     assert hear(open_buffer()) == [lost(3)]
 
 

@@ -53,9 +53,14 @@ def prepare_for_exit(state: State) -> Steps[None]:
         state.begin_exit()
         yield from _let_late_pushes_in(state)
         yield from state.overflow.prepare_for_exit()
-        if state.ledger.untold.needs_tally(keep=True):  # what could not be written has just been dropped
-            yield from state.jobs.wait_for(Task.TALLY, insist=True)
+        yield from tally_if_exiting(state)
         state.outbox.reset_throttles()
+
+
+def tally_if_exiting(state: State) -> Steps[None]:
+    """Store the count of what has just been dropped, since the worker may get no other turn."""
+    if state.exiting and not state.closing and state.ledger.untold.needs_tally(keep=True):
+        yield from state.jobs.wait_for(Task.TALLY, insist=True)
 
 
 def _let_late_pushes_in(state: State) -> Steps[None]:

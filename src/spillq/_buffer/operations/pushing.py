@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from spillq._buffer.operations import admission
 from spillq._buffer.operations.admission import Mode, check_size, deadline_of, make_room, mode_of
+from spillq._buffer.operations.closing import tally_if_exiting
 from spillq._buffer.state import Outcome, SegmentState, State, Steps, Task
 from spillq._errors import BufferClosed, BufferFull, EntryTooLarge, StoreError
 from spillq._format.chunk import ENTRY_OVERHEAD, Meta, Position, entry_cost, weigh
@@ -58,6 +59,7 @@ def _write_through(state: State, seqs: range, or_in_memory: bool) -> Steps[None]
     if not (error := error or state.lack_of_copies(among=seqs)):
         if state.exiting:  # memory will not last, so an eviction has to count these as lost
             state.spill(state.live, seqs.stop, dropping=True)
+            yield from tally_if_exiting(state)
         return
     if state.settings.sync_interval == 0 and not or_in_memory:
         for part in state.live.memory.between(seqs.start, seqs.stop):
@@ -65,6 +67,7 @@ def _write_through(state: State, seqs: range, or_in_memory: bool) -> Steps[None]
         raise StoreError(f"the push could not be made durable: {error}") from error
     if state.exiting:
         yield from state.overflow.flush(dropping=True)
+        yield from tally_if_exiting(state)
 
 
 def offer(state: State, data: bytes, meta: Meta | None, wait: float | None) -> Steps[PushResult]:
@@ -72,6 +75,7 @@ def offer(state: State, data: bytes, meta: Meta | None, wait: float | None) -> S
         return (yield from push(state, data, meta, wait, or_in_memory=True))
     except (EntryTooLarge, BufferFull, BufferClosed):
         state.drop_offered(data, meta)
+        yield from tally_if_exiting(state)
         return PushResult("", 0, dropped=state.ledger.take_unreported())
 
 
