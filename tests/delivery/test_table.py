@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 
@@ -243,3 +244,49 @@ def test_any_mix_of_failures_loses_nothing_and_buries_only_the_refused(forward, 
         let_time_pass(forwarder, "1h")
         assert sorted(arrived) == sorted(set(range(300)) - bad)
         assert {letter.payload for letter in buffer.dead_letters} == bad
+
+
+def answering(status_for):
+    """A sender that returns a response with the status that a function gives for the batch."""
+    return ScriptedSender(then=lambda batch: SimpleNamespace(status_code=status_for(batch)))
+
+
+@pytest.mark.parametrize("error", [Unauthorized(), Unavailable(retry_after=600)])
+def test_a_new_tenant_does_not_wait_out_the_first_pause_of_the_only_other(buffer, forward, error):
+    buffer.push("a", attrs={"tenant": "a"})
+    let_time_pass(forwarder := forward(buffer, sender := failing_on("a", error)), 1)
+    buffer.push("b", attrs={"tenant": "b"})
+    let_time_pass(forwarder, 0)
+    assert sender.delivered == ["b"]
+
+
+def test_memory_first_returns_to_the_disk_after_new_entries_were_refused(open_buffer, clock, forward):
+    buffer = open_buffer(clock=clock)
+    buffer.push("old")
+    buffer.flush()
+    buffer.push("bad")
+    sender = answering(lambda batch: 400 if "bad" in batch.payloads else 204)
+    let_time_pass(forward(buffer, sender, order="memory_first", batch_entries=1), 60)
+    assert sender.delivered == ["old"]
+
+
+def test_a_502_among_passed_entries_does_not_keep_the_others_waiting(buffer, forward):
+    def status_for(batch):
+        oldest = batch.payloads[0]
+        return 502 if oldest == 0 and sender.delivered else 400 if oldest < 5 else 204
+
+    sender = answering(status_for)
+    buffer.push_many(range(20))
+    forwarder = forward(buffer, sender)
+    let_time_pass(forwarder, "10m")
+    buffer.push(20)
+    let_time_pass(forwarder, "1m")
+    assert [letter.payload for letter in buffer.dead_letters if letter.payload] == [1, 2, 3, 4]
+
+
+def test_a_502_among_refused_entries_ends_only_the_first_searches(buffer, forward):
+    statuses = dict.fromkeys(range(15), 400) | {14: 502}
+    buffer.push_many(range(30))
+    sender = answering(lambda batch: statuses.get(batch.payloads[0], 204))
+    let_time_pass(forward(buffer, sender), "10m")
+    assert sorted(sender.delivered) == list(range(15, 30))

@@ -24,6 +24,12 @@ class Backoff:
     def opens_at(self) -> float:
         return max(self._retry_at, self.retry_after_at)
 
+    @property
+    def is_long(self) -> bool:
+        """Whether the wait is more than the first step of a back-off."""
+        is_asked_for = self.unauthorized or self.retry_after_at > self._retry_at
+        return self.failures > (0 if is_asked_for else 1)
+
     def failed(self, now: float, chance: float, *, unauthorized: bool = False) -> None:
         self.failures += 1
         self.unauthorized = unauthorized
@@ -47,25 +53,37 @@ class Backoff:
 
 
 class Allowance:
-    """A number of tries that may be spent at once, or overdrawn, and that come back one each `interval`."""
+    """A number of tries that may be spent at once, and that come back one each `interval`.
 
-    __slots__ = ("_full_at", "_interval", "_tries")
+    It can be overdrawn by as many again. What is spent is also spent of the `shared` one.
+    """
 
-    def __init__(self, tries: int, interval: float) -> None:
+    __slots__ = ("_full_at", "_interval", "_shared", "_tries")
+
+    def __init__(self, tries: int, interval: float, shared: "Allowance | None" = None) -> None:
         self._tries = tries
         self._interval = interval
         self._full_at = -math.inf
+        self._shared = shared
 
-    @property
-    def next_at(self) -> float:
-        """From when there is a try left."""
-        return self._full_at - (self._tries - 1) * self._interval
+    def next_at(self, reserved: int = 0) -> float:
+        """From when there is a try left, beyond those that are reserved."""
+        if reserved >= self._tries:
+            return math.inf
+        at = self._full_at - (self._tries - 1 - reserved) * self._interval
+        return max(at, self._shared.next_at(reserved)) if self._shared else at
 
     def is_full(self, now: float) -> bool:
         return now >= self._full_at
 
     def spend(self, now: float) -> None:
-        self._full_at = max(self._full_at, now) + self._interval
+        self._full_at = min(
+            max(self._full_at, now) + self._interval, now + (2 * self._tries - 1) * self._interval
+        )
+        if self._shared:
+            self._shared.spend(now)
 
-    def refill(self) -> None:
+    def refill(self, *, shared_too: bool = False) -> None:
         self._full_at = -math.inf
+        if shared_too and self._shared:
+            self._shared.refill()

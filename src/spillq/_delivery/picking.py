@@ -23,7 +23,7 @@ class Picker:
     """One scan serves all partitions that have no state, and passes the others by. Each of those has its own.
 
     Passing a partition by means reading all its entries. So the main scan rests while there is no sign of a
-    second partition, unless the one has failed repeatedly and reading takes nothing from other hosts.
+    second partition, unless the one has long to wait and reading takes nothing from other hosts.
     """
 
     def __init__(self, consumer: Consumer[Any], policy: Policy, settings: ForwarderSettings) -> None:
@@ -87,7 +87,7 @@ class Picker:
             return None
         sole = next(iter(self._policy.partitions.values()))
         may_read = self._settings.partitions and not (self._consumer.is_remote or self.is_closing)
-        return None if may_read and sole.backoff.failures > 1 else sole
+        return None if may_read and sole.backoff.is_long else sole
 
     def note_failure(self, attrs: bytes) -> None:
         """Call it while the batch is still leased."""

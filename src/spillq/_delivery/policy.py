@@ -16,7 +16,7 @@ from msgspec import Struct
 from spillq._delivery.backoff import Allowance, Backoff, delay
 from spillq._delivery.classify import Verdict
 from spillq._delivery.outcomes import BatchTooLarge, Blame, DeliveryError, TimedOut, Unauthorized
-from spillq._delivery.search import FEW, Failure, Next, Plan, Search, search_allowance
+from spillq._delivery.search import FEW, Allowances, Failure, Next, Plan, Search
 from spillq._delivery.sizing import BatchLimits
 from spillq._format.chunk import START, Position
 from spillq._forwarder_settings import ForwarderSettings
@@ -87,7 +87,7 @@ class Policy:
         self.rate_at = -math.inf
         self._shared = Backoff(settings)
         self._bypasses = Allowance(_MOST_BYPASSES, 2 * settings.backoff_max)
-        self._searches = search_allowance()
+        self._searches = Allowances()
         self._failed_turn = self._believed = 0
         self._due: dict[Partition, None] = {}  # in the order in which they are served
         self._waiting: list[tuple[float, int, Partition]] = []  # a heap, which may hold stale items
@@ -115,7 +115,7 @@ class Policy:
             return own
         shared = math.inf if self.in_flight else self._shared.opens_at
         if not partition or partition.backoff.failures < _FIRST_TRIES:
-            shared = min(shared, self._bypasses.next_at)
+            shared = min(shared, self._bypasses.next_at(reserved=self.in_flight))
         return max(own, shared)
 
     def next_partition(self, now: float) -> tuple[float, Partition | None]:
@@ -283,7 +283,7 @@ class Policy:
 
     def _wait(self, partition: Partition, turn: int, now: float) -> None:
         chance, unauthorized = self.random(), isinstance(partition.error, Unauthorized)
-        is_bypassing = partition.backoff.failures < _FIRST_TRIES and now >= self._bypasses.next_at
+        is_bypassing = partition.backoff.failures < _FIRST_TRIES and now >= self._bypasses.next_at()
         partition.backoff.failed(now, chance, unauthorized=unauthorized)
         if turn >= self._failed_turn:
             self._failed_turn, self.unauthorized = self.turn, unauthorized
@@ -292,5 +292,5 @@ class Policy:
             self._bypasses.spend(now)
         else:
             self._shared.failed(now, chance, unauthorized=unauthorized)
-        if now < self._bypasses.next_at:  # so many have failed that it is meant for all
+        if now < self._bypasses.next_at():  # so many have failed that it is meant for all
             self._shared.obey(partition.backoff.retry_after_at)

@@ -26,19 +26,29 @@ FEW = 8
 
 _STRIKES = 3  # failures that nothing explains, after which a batch is suspected
 _LONE_STRIKES = 5  # more for one entry, since a sweep overtakes it
-_FIRST_LOOK = 8  # the same for failures that look like an outage; then again at each power of two
+_FIRST_LOOK = 8  # the same for failures that look like an outage; then again after twice as many
 _SINGLE_STEPS = 16  # of a sweep, before it begins to skip entries
-_STRIDE_SHARE = (
-    16  # a stride skips at most this part of what is left, as a strict receiver may refuse it later
-)
+_STRIDE_SHARE = 16  # a stride skips this part of what is left, as a strict receiver may refuse it later
 _REGROWTH = 4
+_MOST_RANGES = 32
 _ANY_NUMBER = 1 << 30
 _FAILURES_AT_ONCE, _FAILURE_INTERVAL = 200, 12.0
 
 
-def search_allowance() -> Allowance:
-    """The sends that searches may fail with while nothing gets through."""
-    return Allowance(_FAILURES_AT_ONCE, _FAILURE_INTERVAL)
+class Allowances:
+    """The sends that may fail while nothing gets through. Rechecks have their own, or they would take all."""
+
+    def __init__(self, shared: "Allowances | None" = None) -> None:
+        self.sweeps: Allowance = Allowance(
+            _FAILURES_AT_ONCE, _FAILURE_INTERVAL, shared.sweeps if shared else None
+        )
+        self.rechecks: Allowance = Allowance(
+            _FAILURES_AT_ONCE, _FAILURE_INTERVAL, shared.rechecks if shared else None
+        )
+
+    def refill(self) -> None:
+        self.sweeps.refill()
+        self.rechecks.refill()
 
 
 class Plan(NamedTuple):
@@ -107,12 +117,13 @@ class Evidence:
 
 
 class Sweep:
-    __slots__ = ("end", "has_passed", "limit", "misses", "start")
+    __slots__ = ("doubts", "end", "has_passed", "limit", "misses", "start")
 
     def __init__(self, start: Position) -> None:
         self.start = self.end = start  # of the entries that have failed
         self.limit = END  # the partition has no entry from here on
         self.misses = 0
+        self.doubts = 0  # the misses that looked like an outage
         self.has_passed = False  # some entry within them is still queued
 
     @property
@@ -126,7 +137,7 @@ class Sweep:
 
 
 class Search:
-    def __init__(self, floor: Position, shared: Allowance, delay: Callable[[int], float]) -> None:
+    def __init__(self, floor: Position, shared: Allowances, delay: Callable[[int], float]) -> None:
         self.floor = floor  # where the front begins
         self.sweep: Sweep | None = None
         self.evidence = Evidence()
@@ -134,12 +145,14 @@ class Search:
         self.is_failing = False  # the front is
         self.is_idle = False  # the front has no entries
         self._delay = delay
-        self._allowance, self._shared = search_allowance(), shared
+        self._allowed = Allowances(shared)
         self._front = Plan(floor, END, _ANY_NUMBER)
         self._before: Plan | None = None  # the front as it was when a search began that has found nothing yet
         self._failed_to = START  # the end of what has failed since the last wait
         self._waits = self._strikes = self._reach = 0
-        self._blame = self._least_blame = Blame.CERTAIN  # of the latest failure, and of all that were passed
+        self._look_at = _FIRST_LOOK  # the number of waits
+        self._recheck_waits = _FIRST_LOOK  # left, before rechecks go past failures that look like an outage
+        self._blame = Blame.CERTAIN  # of the latest failure
         self._is_small = False
         self._answer: object = None
         self._steady, self._steady_enough = 0, _STRIKES
@@ -189,14 +202,17 @@ class Search:
 
     def _add_range(self, start: Position, stop: Position) -> None:
         self._ranges.append(Plan(start, stop, 1, is_recheck=True))
+        if len(self._ranges) > _MOST_RANGES:  # the next round looks through all that was passed
+            self._has_kept = True
+            del self._ranges[0]
         self._recheck_at = -math.inf
         self.evidence.begin_range()
 
     def delivered(self, plan: Plan, start: Position, end: Position, entries: int) -> None:
         self._is_rechecks_turn = not plan.is_recheck
         self._waits = self._strikes = 0
-        self._before = None
-        self._allowance.refill()
+        self._before, self._look_at = None, _FIRST_LOOK
+        self._allowed.refill()
         if plan.is_recheck:
             self._ranges[-1] = plan._replace(entries=min(plan.entries * _REGROWTH, _ANY_NUMBER))
             self.evidence.acquit(entries)
@@ -235,6 +251,9 @@ class Search:
         else:
             self._end_sweep(sweep.end if sweep else START)
             self.is_idle = True
+            self._has_kept |= (
+                self.evidence.convicted > 0 and self.floor > START
+            )  # no other scan will look there
         return Next.GO_ON
 
     def failed(self, plan: Plan, failure: Failure, now: float, *, may_believe: bool) -> Next:
@@ -262,7 +281,9 @@ class Search:
         sweep = self.sweep = self.sweep or Sweep(failure.start)
         sweep.has_passed |= sweep.skips or not is_convicted
         sweep.end, sweep.misses = failure.end, sweep.misses + 1
-        self._front, self._least_blame = Plan(self.floor, END, 1), min(self._least_blame, failure.blame)
+        self._front = Plan(self.floor, END, 1)
+        if failure.blame is Blame.UNLIKELY:
+            sweep.doubts, self._recheck_waits = sweep.doubts + 1, 0
         self.evidence.convicted += is_convicted and failure.blame is Blame.LIKELY
         return Next.CONVICT if is_convicted else Next.GO_ON
 
@@ -284,21 +305,20 @@ class Search:
         if blame is Blame.CERTAIN:
             self.is_on = True
         elif self.is_on:
-            self._spend(now)
+            self._allowed.sweeps.spend(now)
         elif blame:
             self._note_answer(failure.answer)
             self._waits += 1
             self._strikes += blame >= Blame.POSSIBLE
-            is_look_due = self._waits >= _FIRST_LOOK and self._waits.bit_count() == 1
-            self._reach = self._waits // _FIRST_LOOK if is_look_due else 0
-            is_worth_it = self._is_suspect(failure) and (self._has_news or self._allowance.is_full(now))
-            if (is_worth_it or self._reach) and now >= self._allowed_at():
+            is_look_due, allowance = self._waits >= self._look_at, self._allowed.sweeps
+            is_worth_it = self._is_suspect(failure) and (self._has_news or allowance.is_full(now))
+            if (is_worth_it or is_look_due) and now >= allowance.next_at():
                 self.is_on, self._has_news = True, False
                 self._before = self._front._replace(stop=failure.end)
-        overtaken = self.sweep.misses if self.sweep else 0
-        return self.is_on and (
-            blame >= Blame.POSSIBLE or (blame is Blame.UNLIKELY and overtaken < self._reach)
-        )
+                if is_look_due:
+                    self._reach, self._look_at = self._waits // _FIRST_LOOK, 2 * self._waits
+        doubts = self.sweep.doubts if self.sweep else 0
+        return self.is_on and (blame >= Blame.POSSIBLE or (blame is Blame.UNLIKELY and doubts < self._reach))
 
     def _note_answer(self, answer: object) -> None:
         """A new answer after a steady one shows a change, so the last sweep is out of date."""
@@ -307,16 +327,8 @@ class Search:
             return
         if self._steady >= self._steady_enough:
             self._steady_enough *= 2  # it may only be a time in an error page
-            self._allowance.refill()
-            self._shared.refill()
+            self._allowed.sweeps.refill(shared_too=True)
         self._answer, self._steady = answer, 1
-
-    def _allowed_at(self) -> float:
-        return max(self._allowance.next_at, self._shared.next_at)
-
-    def _spend(self, now: float) -> None:
-        self._allowance.spend(now)
-        self._shared.spend(now)
 
     def _wait(self) -> Next:
         if self._before and self._blame <= Blame.UNLIKELY:
@@ -326,7 +338,8 @@ class Search:
         return Next.WAIT
 
     def _recheck_failed(self, plan: Plan, failure: Failure, now: float) -> Next:
-        if failure.blame < min(self._least_blame, Blame.POSSIBLE):
+        if failure.blame is Blame.NONE or (failure.blame is Blame.UNLIKELY and self._recheck_waits):
+            self._recheck_waits -= failure.blame is Blame.UNLIKELY
             return self._wait()
         is_alone = failure.entries == 1
         start, entries = (failure.end, 1) if is_alone else (plan.start, (failure.entries + 1) // 2)
@@ -339,6 +352,6 @@ class Search:
         if is_alone:
             self._has_kept, self.evidence.covers = True, START
         if failure.end > self.evidence.covers:
-            self._spend(now)
-            self._recheck_at = self._allowed_at()
+            self._allowed.rechecks.spend(now)
+            self._recheck_at = self._allowed.rechecks.next_at()
         return Next.GO_ON

@@ -42,6 +42,7 @@ class Blame:
             is_alone = len(left) == 1 or entry in request.by_item
             has_evidence = is_alone and entry.number <= case.covers and request.began < case.spoiled_at
             self._strikes[entry] += has_evidence
+            request.is_blamed |= has_evidence
             self._last[entry] = request, is_alone, has_evidence
 
     def died(self, entry, now):

@@ -12,8 +12,11 @@ class Books:
         self._scenario, self._report = scenario, report
         self.entries = []
         self.pending = defaultdict(dict)  # by partition, in order
+        self.restarted()
+
+    def restarted(self):
         self.newest_taken = defaultdict(lambda: -1)
-        self._misses = defaultdict(list)  # the entries that have failed alone, in a row and in order
+        self._misses = defaultdict(set)  # what has failed alone, since the newest entry yet was taken
 
     def pushed(self, entry):
         self.entries.append(entry)
@@ -40,20 +43,15 @@ class Books:
         if request.taken:
             if self._scenario.keeps_order:
                 self._check_order(request, misses)
-            self.newest_taken[partition] = max(self.newest_taken[partition], request.taken[-1].number)
+            if request.taken[-1].number > self.newest_taken[partition]:
+                self.newest_taken[partition] = request.taken[-1].number
+                misses.clear()
             for entry in request.taken:
                 self._end(entry, "delivered")
-        left = request.left
-        for entry in left:
+        for entry in (left := request.left):
             entry.has_failed = True
-        if left and left[0].number < self.newest_taken[partition] and misses:
-            return  # a passed entry, sent in turn with the others
-        if request.taken and request.taken[-1].number < self.newest_taken[partition]:
-            return
-        if len(left) != 1 or request.failure in NEVER_SEARCHED:
-            misses.clear()
-        else:
-            misses[:] = [*(it for it in misses if it < left[0].number), left[0].number]
+        if len(left) == 1 and request.failure not in NEVER_SEARCHED:
+            misses.add(left[0].number)
 
     def _check_order(self, request, misses):
         """Only a search overtakes, and it skips no more than a stride."""
@@ -66,10 +64,11 @@ class Books:
                 passed.append(entry)
         if not passed:
             return
-        if not misses or len(request.entries) > 1:
+        last_miss = max((it for it in misses if it < first.number), default=None)
+        if last_miss is None or len(request.entries) > 1:
             self._report("out-of-order", f"with no search, {passed[0].number} was overtaken by {request}")
-        elif skipped := sum(misses[-1] < entry.number < first.number for entry in passed):
-            left = sum(not entry.end for entry in self.entries[misses[-1] + 1 :])
+        elif skipped := sum(last_miss < entry.number < first.number for entry in passed):
+            left = sum(not entry.end for entry in self.entries[last_miss + 1 :])
             if len(misses) < _SINGLE_STEPS or skipped > left / _STRIDE_SHARE + 1:
                 self._report("long-stride", f"{skipped} of {left} skipped after {len(misses)} by {request}")
 

@@ -23,6 +23,7 @@ class _Drought:
         self.began = self.words = None
         self.requests = self.searchable = self.changes = self.dead = 0
         self.partitions = set()
+        self.has_passed = False  # some were of entries that a search had passed
 
     def add(self, request):
         self.began = request.began if self.began is None else self.began
@@ -82,9 +83,11 @@ class Pace:
         if request.taken:
             self._all, partition.drought = _Drought(), _Drought()
             self._note_progress(request.partition)
-        elif request.failure != "own Rejected":
+        elif request.failure != "own Rejected" and not request.is_blamed:
+            is_passed = request.entries[0].number < self._books.newest_taken[request.partition]
             for drought in self._all, partition.drought:
                 drought.add(request)
+                drought.has_passed |= is_passed or self._settings["order"] == "memory_first"
                 if drought.requests > (most := self._most_requests(drought, request.ended)):
                     self._report("too-many", f"{drought.requests} failed, of {most:.0f} allowed: {request}")
             if request.failure == 429 and request.by_item:
@@ -108,6 +111,7 @@ class Pace:
         # This gives the 140 sends for 5,000 entries, and the 190 for 100,000.
         search = self._halvings + 16 * math.log(max(len(self._books.entries), 16)) - 5
         allowance = _ALLOWANCE * (1 + drought.changes) + seconds / _SECONDS_PER_FAILURE
+        allowance += (_ALLOWANCE + seconds / _SECONDS_PER_FAILURE) * drought.has_passed
         return probes + allowance + search * (len(drought.partitions) + drought.changes)
 
     # Too long a wait
@@ -162,6 +166,7 @@ class Pace:
         """Until a partition that is not down makes progress. A plain one has only good entries, in order."""
         linger, turns = self._settings["linger"] + _ROUNDING, 1 + partition.rivals
         if not partition.is_troubled:
+            linger += self._settings["backoff_base"] * (partition.rivals == 1)
             return linger if _FIRST_TRIES * partition.rivals < _BYPASSES else linger + turns * self._wait
         tries = 1 + (self._halvings + 1) * bool(self._scenario.seconds_per_entry)
         if is_plain:

@@ -29,6 +29,7 @@ class Request:
     stored: list[Entry] = field(default_factory=list)
     taken: list[Entry] = field(default_factory=list)  # stored, and the sender heard so
     failure: int | str | None = None
+    is_blamed: bool = False  # its entry failed alone, against evidence
     by_item: dict[Entry, int | str] = field(default_factory=dict)
 
     @property

@@ -90,6 +90,7 @@ class Scenario:
             scenario.longest_run = min(scenario.longest_run, 3)
         if tenants > 1 and not forwarder["partitions"]:  # each entry takes a request
             scenario.backlog, scenario.burst = min(scenario.backlog, 300), min(scenario.burst, 4)
+            scenario.latency, scenario.seconds_per_entry = min(scenario.latency, 0.05), 0
         return scenario
 
     @property

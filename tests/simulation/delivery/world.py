@@ -185,7 +185,7 @@ class World:
     async def _restart(self):
         self.counts["restarts during a send" if self._under_way else "restarts"] += 1
         await self._stop()
-        self._blame.restarted()
-        self._pace.restarted()
+        for judge in self._books, self._blame, self._pace:
+            judge.restarted()
         self._open()
         self._start()
