@@ -290,3 +290,14 @@ def test_a_502_among_refused_entries_ends_only_the_first_searches(buffer, forwar
     sender = answering(lambda batch: statuses.get(batch.payloads[0], 204))
     let_time_pass(forward(buffer, sender), "10m")
     assert sorted(sender.delivered) == list(range(15, 30))
+
+
+def test_a_stride_is_short_where_a_segment_is_mostly_delivered(open_buffer, clock, forward):
+    buffer = open_buffer(clock=clock)
+    buffer.push_many(range(2000))
+    buffer.flush()
+    buffer.pop_many(1800, order="oldest_first")
+    buffer.push_many(range(2000, 2200))
+    sender = answering(lambda batch: 400 if batch.payloads[0] < 1865 else 204)
+    let_time_pass(forward(buffer, sender), 0)
+    assert 1865 <= sender.delivered[0] <= 1865 + 400 // 16

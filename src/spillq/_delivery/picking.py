@@ -166,8 +166,7 @@ class Picker:
         lease, plan, turn = LeaseState("forwarder"), search.plan(self._consumer.now), policy.turn
         start, sweep = plan.start, None if plan.is_recheck else search.sweep
         if sweep and sweep.skips:
-            stride = sweep.stride(self._consumer.count_between(start, sweep.limit), policy.random())
-            start = self._consumer.position_after(start, stride) if stride else start
+            start = self._consumer.end_of_stride(start, sweep.limit, *sweep.stride(policy.random()))
         found = yield from self._take(lease, scan, start, plan.stop, min(plan.entries, policy.limits.entries))
         if found.chunks:
             return self._picked(lease, found, turn, plan)

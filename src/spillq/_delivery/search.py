@@ -130,10 +130,10 @@ class Sweep:
     def skips(self) -> bool:
         return self.misses >= _SINGLE_STEPS
 
-    def stride(self, left: float, chance: float) -> int:
-        """How many of the `left` entries to skip."""
-        most = min(2.0 ** min(self.misses - _SINGLE_STEPS, 60), left / _STRIDE_SHARE)
-        return int(most * (1 - chance / 8))
+    def stride(self, chance: float) -> tuple[float, float]:
+        """The most entries to skip: a number, and a share of those that are left."""
+        jitter = 1 - chance / 8  # so that the next sweep tries other entries
+        return 2.0 ** min(self.misses - _SINGLE_STEPS, 60) * jitter, jitter / _STRIDE_SHARE
 
 
 class Search:

@@ -128,11 +128,8 @@ class Consumer(Generic[T]):
         chunks = (*live.disk.cache.chunks, *live.memory.ready.chunks)
         return any(chunk.attrs != attrs and live.group(chunk).attrs != attrs for chunk in chunks)
 
-    def count_between(self, start: Position, stop: Position) -> float:
-        return partitions.count_between(self._state, start, stop)
-
-    def position_after(self, start: Position, entries: float) -> Position:
-        return partitions.position_after(self._state, start, entries)
+    def end_of_stride(self, start: Position, stop: Position, most: float, share: float) -> Position:
+        return partitions.end_of_stride(self._state, start, stop, most, share)
 
     def expect_new_segments(self) -> None:
         self._state.ownership.expect_new_segments()

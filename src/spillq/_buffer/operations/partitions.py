@@ -191,18 +191,18 @@ def _part_of(chunk: Chunk, attrs: bytes, start: int, end: int, most_entries: int
     return (chunk.head(end) if low == chunk.low else chunk.slice(start, end)) or None
 
 
-def count_between(state: State, start: Position, stop: Position) -> float:
-    """About how many entries, of any partition, are queued within [start, stop)."""
-    return sum(density * (high - low) for _, low, high, density in _extents(state, start, stop))
+def end_of_stride(state: State, start: Position, stop: Position, most: float, share: float) -> Position:
+    """Where a stride ends that skips about a share of the entries in [start, stop), and at most `most`.
 
-
-def position_after(state: State, start: Position, entries: float) -> Position:
-    """Where about this many queued entries end."""
-    for run, low, high, density in _extents(state, start, END):
-        if entries < density * (high - low):
-            return run, low + int(entries / density)
-        entries -= density * (high - low)
-        start = run, high
+    The entries of a stretch may be crowded into a part of it, so the share also holds for their positions.
+    """
+    extents = list(_extents(state, start, stop))
+    places = share * sum(high - low for _, low, high, _ in extents)
+    entries = min(most, share * sum(density * (high - low) for _, low, high, density in extents))
+    for run, low, high, density in extents if entries >= 1 else ():
+        if (skipped := min(places, entries / density if density else math.inf)) < high - low:
+            return run, low + int(skipped)
+        places, entries = places - (high - low), entries - density * (high - low)
     return start
 
 
