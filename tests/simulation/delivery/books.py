@@ -68,8 +68,8 @@ class Books:
         if last_miss is None or len(request.entries) > 1:
             self._report("out-of-order", f"with no search, {passed[0].number} was overtaken by {request}")
         elif skipped := sum(last_miss < entry.number < first.number for entry in passed):
-            left = sum(not entry.end for entry in self.entries[last_miss + 1 :])
-            if len(misses) < _SINGLE_STEPS or skipped > left / _STRIDE_SHARE + 1:
+            left = len(self.entries) - last_miss - 1
+            if len(misses) < _SINGLE_STEPS or skipped > left / _STRIDE_SHARE:
                 self._report("long-stride", f"{skipped} of {left} skipped after {len(misses)} by {request}")
 
     def _was_passed(self, entry):

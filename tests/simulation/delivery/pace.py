@@ -41,7 +41,8 @@ class _Partition:
         self.patience = 0.0  # what is known to be allowed from then
         self.is_troubled = False  # it has failed since it last had nothing pending
         self.rivals = self.overtaken = 0
-        self.retry_at = self.throttled_at = -math.inf
+        self.retry_at = self.throttled_at = self.answered_at = self.busy_until = -math.inf
+        self.failing_from = math.inf
 
 
 class Pace:
@@ -72,6 +73,10 @@ class Pace:
         partition = self._partitions[request.partition]
         if partition.throttled_at < request.began < partition.retry_at - _ROUNDING:
             self._report("too-soon", f"before the Retry-After ended: {request}")
+        if request.began > partition.failing_from:
+            if request.began < partition.busy_until:
+                self._report("too-many", f"two at once, while it fails: {request}")
+            partition.busy_until = request.ended
 
     def answered(self, request):
         partition = self._partitions[request.partition]
@@ -79,6 +84,10 @@ class Pace:
             partition.throttled_at = request.ended
             partition.retry_at = request.ended + self._scenario.retry_after
         partition.is_troubled |= bool(request.failure)
+        if request.taken or request.failure == "own Rejected":
+            partition.answered_at, partition.failing_from = request.ended, math.inf
+        elif request.began > partition.answered_at and not request.is_blamed:
+            partition.failing_from = min(partition.failing_from, request.ended)
         self._check_turns(request)
         if request.taken:
             self._all, partition.drought = _Drought(), _Drought()

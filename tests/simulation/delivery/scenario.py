@@ -39,6 +39,7 @@ class Scenario:
     busy_share: float  # of the items of an answer, which get a 429
     backlog: int
     burst: int
+    largest_entry: int  # that is good
     restarts: list[float]
     buffer: dict
     forwarder: dict
@@ -77,6 +78,7 @@ class Scenario:
             busy_share=sometimes(0.4, 0.2, 0) if sender == "by item" else 0,
             backlog=rng.choice([0, 0, 20, 300, 1000]),
             burst=rng.choice([1, 4, 30]),
+            largest_entry=rng.choice([100, 1000]),
             restarts=sorted(rng.uniform(0, end) for _ in range(rng.choice([0, 0, 1, 3]))),
             buffer={
                 "max_memory_bytes": rng.choice(["16KiB", "64KiB", "16MiB"]),

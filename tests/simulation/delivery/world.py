@@ -107,7 +107,7 @@ class World:
     def _push(self, tenants):
         scenario, rng, now = self.scenario, self._rng, self._clock.now
         for tenant in tenants:
-            size, is_faulty = rng.randint(20, 200), now < scenario.faults_end
+            size, is_faulty = rng.randint(20, scenario.largest_entry), now < scenario.faults_end
             if scenario.poison and rng.random() < scenario.poison_share:
                 self._poison_left[tenant] = rng.randint(1, scenario.longest_run)
             if is_faulty and rng.random() < 0.003:
@@ -117,7 +117,7 @@ class World:
             entry = Entry(len(self._books.entries), tenant, size, is_poison, now, self._pace.idle)
             self._books.pushed(entry)
             attrs = {"tenant": str(tenant)} if tenant else None
-            self._buffer.push((b"%8d" % entry.number).ljust(size), attrs=attrs)
+            self._buffer.push(b"%8d" % entry.number + rng.randbytes(size - 8), attrs=attrs)
         do_chores(self._buffer)
         self.counts["pushes onto a backlog on disk"] += bool(self._buffer.stats().disk_entries)
 
