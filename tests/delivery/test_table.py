@@ -301,3 +301,14 @@ def test_a_stride_is_short_where_a_segment_is_mostly_delivered(open_buffer, cloc
     sender = answering(lambda batch: 400 if batch.payloads[0] < 1865 else 204)
     let_time_pass(forward(buffer, sender), 0)
     assert 1865 <= sender.delivered[0] <= 1865 + 400 // 16
+
+
+@pytest.mark.parametrize(("tenants", "outage"), [(t, s) for t in (4, 5, 9) for s in (0.1, 20, 200)])
+def test_forgotten_partitions_are_all_found_again(buffer, forward, monkeypatch, tenants, outage):
+    monkeypatch.setattr("spillq._delivery.picking.MOST_PARTITIONS", 2)
+    for number in range(30):
+        buffer.push(number, attrs={"tenant": str(number % tenants)})
+    let_time_pass(forwarder := forward(buffer, sender := ScriptedSender(then=Unavailable)), outage)
+    sender.then = None
+    let_time_pass(forwarder, "10m", patience=5)
+    assert sorted(sender.delivered) == list(range(30))

@@ -58,7 +58,7 @@ class Picker:
         policy, now = self._policy, self._consumer.now
         at, offered_at = policy.next_partition(now)[0] if policy.partitions else math.inf, math.inf
         if not (sole := self._sole_partition()):
-            offered_at = self._waiting_since(self._main, START) + linger
+            offered_at = self._mains_offer() + linger
             at = min(at, max(offered_at, policy.opens_at(None)), self._restart_due())
         elif sole.search.is_idle:
             offered_at = self._waiting_since(self._scan_of(sole.attrs), sole.search.floor) + linger
@@ -77,6 +77,10 @@ class Picker:
         return self._consumer.waiting_since(
             scan.first_from(start), limits.entries * many, limits.bytes * many
         )
+
+    def _mains_offer(self) -> float:
+        """A look through the forgotten goes on even with no entry in sight, since only a take can end it."""
+        return self._waiting_since(self._main, START) if self._horizon is START else -math.inf
 
     def _restart_due(self) -> float:
         return self._restart_at if self._has_forgotten and self._horizon == START else math.inf
@@ -119,6 +123,7 @@ class Picker:
         if not policy.partitions and not self._has_forgotten:
             self._ripen(now, linger)
             return (yield from self._pick_main())
+        self._taken_to = END  # or `ready_at` could go on promising a batch that is not taken below
         if sole := self._sole_partition():
             if (
                 not sole.search.is_idle
@@ -131,9 +136,7 @@ class Picker:
             self._horizon, self._has_forgotten = self._consumer.end, False
         partition = policy.next_partition(now)[1]
         self._is_mains_turn = not (self._is_mains_turn and partition)
-        is_main_ready = (
-            not sole and max(self._waiting_since(self._main, START) + linger, policy.opens_at(None)) <= now
-        )
+        is_main_ready = not sole and max(self._mains_offer() + linger, policy.opens_at(None)) <= now
         if is_main_ready and self._is_mains_turn:
             return (yield from self._pick_main())
         return (yield from self._pick_own(partition)) if partition else None
