@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
 
-.PHONY: example test test-lowest simulate lint package bench
+.PHONY: example test test-lowest simulate simulate-delivery lint package bench
 
 example: .venv/.base
 	$(BIN)/python docs/examples/agent.py $(ARGS)
@@ -15,6 +15,9 @@ test-lowest: $(LOWEST)/.installed
 
 simulate: .venv/.test
 	$(BIN)/python -m tests.simulation --jobs 2 $(ARGS)
+
+simulate-delivery: .venv/.test
+	$(BIN)/python -m tests.simulation.delivery --jobs 2 $(ARGS)
 
 lint: .venv/.test .venv/.lint
 	$(BIN)/ruff check .

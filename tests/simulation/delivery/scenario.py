@@ -11,6 +11,7 @@ OUTAGES = (
 POISONS = 400, 400, 403, 500, 502, "unknown error", "own Rejected"
 TIMEOUT = 10.0  # the client's
 SIZE_LIMIT = 6000
+FEW_TRACKED = 6  # partitions, in place of 1,000
 LONGEST_TICK = 20.0  # between pushes, once the faults have ended
 
 
@@ -43,6 +44,7 @@ class Scenario:
     restarts: list[float]
     buffer: dict
     forwarder: dict
+    is_crowded: bool = False  # more partitions are held up than the forwarder keeps track of
 
     @classmethod
     def choose(cls, rng):
@@ -88,6 +90,7 @@ class Scenario:
             forwarder=forwarder,
         )
         scenario.is_strict &= scenario.keeps_order
+        scenario.is_crowded = tenants > FEW_TRACKED and forwarder["partitions"] and rng.random() < 0.25
         if scenario.poison == 502:  # each entry of a run takes minutes
             scenario.longest_run = min(scenario.longest_run, 3)
         if tenants > 1 and not forwarder["partitions"]:  # each entry takes a request

@@ -6,7 +6,9 @@ import math
 import os
 import tempfile
 from collections import Counter
+from contextlib import nullcontext
 from random import Random
+from unittest import mock
 
 from spillq import RetryBuffer
 from tests.simulation.delivery.blame import Blame
@@ -15,10 +17,12 @@ from tests.simulation.delivery.lockstep import Clock, Loop, Spinning, do_chores,
 from tests.simulation.delivery.pace import Pace
 from tests.simulation.delivery.receiver import Receiver
 from tests.simulation.delivery.records import Entry, Request
-from tests.simulation.delivery.scenario import LONGEST_TICK, SIZE_LIMIT, Scenario
+from tests.simulation.delivery.scenario import FEW_TRACKED, LONGEST_TICK, SIZE_LIMIT, Scenario
 
 _TICKS = 30  # pushes, while the faults last
 _MOST_REQUESTS = 30_000
+# For a partition that is forgotten, the docs promise only that it is found again.
+_NEVER_EXCUSED = "lost", "repeated", "mixed-batch", "not-drained", "endless", "spinning", "unexpected-error"
 _DRAIN_TIMES = (100, "100 s"), (600, "10 minutes"), (3600, "an hour"), (math.inf, "more than an hour")
 _SCRATCH = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # where an fsync costs nothing
 
@@ -52,13 +56,20 @@ class World:
         self._poison_left = Counter()  # of a run, by tenant
 
     def _report(self, kind, message):
+        if self.scenario.is_crowded and kind not in _NEVER_EXCUSED:
+            return
         if not self.violations:  # what follows from the first would only mislead
             self.violations[kind] = f"at {self._clock.now:.3f}: {message}"
 
     def run(self):
         logger, alarm = logging.getLogger("spillq"), _Alarm(self._report)
         logger.addHandler(alarm)
-        with tempfile.TemporaryDirectory(dir=_SCRATCH) as self._directory, no_worker_thread():
+        crowding = mock.patch("spillq._delivery.picking.MOST_PARTITIONS", FEW_TRACKED)
+        with (
+            tempfile.TemporaryDirectory(dir=_SCRATCH) as self._directory,
+            no_worker_thread(),
+            crowding if self.scenario.is_crowded else nullcontext(),
+        ):
             self._loop = Loop(self._clock)
             try:
                 self._loop.run_until_complete(self._live())
@@ -142,7 +153,7 @@ class World:
         if not self.violations:
             self.requests.append(request)
         if len(self.requests) > _MOST_REQUESTS:
-            self._report("too-many", "the requests do not end")
+            self._report("endless", f"{_MOST_REQUESTS} requests")
         self._books.began(request)
         self._pace.began(request)
         answered = self._under_way[request] = self._loop.create_future()
