@@ -312,3 +312,12 @@ def test_forgotten_partitions_are_all_found_again(buffer, forward, monkeypatch, 
     sender.then = None
     let_time_pass(forwarder, "10m", patience=5)
     assert sorted(sender.delivered) == list(range(30))
+
+
+def test_searches_end_even_with_more_troubled_partitions_than_are_tracked(buffer, forward, monkeypatch):
+    monkeypatch.setattr("spillq._delivery.picking.MOST_PARTITIONS", 2)
+    for number in range(200):
+        buffer.push(number, attrs={"tenant": str(number % 10)})
+    sender = answering(lambda batch: 403 if batch.payloads[0] < 100 else 204)
+    let_time_pass(forward(buffer, sender), "1h")
+    assert sorted(sender.delivered) == list(range(100, 200))

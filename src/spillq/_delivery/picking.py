@@ -1,6 +1,7 @@
 """Leasing the entries that the policy wants sent next."""
 
 import math
+from itertools import islice
 from typing import Any, NamedTuple
 
 from spillq._buffer import RETRY_READ, Consumer, Found, LeaseState, Scan, Steps, Wanted
@@ -100,7 +101,9 @@ class Picker:
         if self._settings.partitions and not self._is_mixed:
             self._is_mixed = len(partitions) > 1 or self._consumer.shows_other_attrs(attrs)
         if len(partitions) > MOST_PARTITIONS:
-            oldest = next(it for it in partitions.values() if it.attrs not in self._policy.busy)
+            # The half that came first stays, or each would be forgotten before its search was over.
+            younger = islice(partitions.values(), MOST_PARTITIONS // 2, None)
+            oldest = next(it for it in younger if it.attrs not in self._policy.busy)
             self._has_forgotten |= oldest.is_held_up
             self._forget(oldest, take_back=not oldest.is_held_up)
 

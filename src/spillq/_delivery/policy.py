@@ -79,7 +79,7 @@ class Policy:
         self._settings = settings
         self.random = random
         self.limits = BatchLimits(settings)
-        self.partitions: dict[bytes, Partition] = {}  # the one that failed longest ago first
+        self.partitions: dict[bytes, Partition] = {}  # in the order in which they first failed
         self.turn = self.in_flight = 0
         self.busy: dict[bytes, int] = {}  # the sends under way, by partition
         self.failures = 0  # in a row, that were followed by a wait
@@ -187,11 +187,10 @@ class Policy:
         self.schedule(partition)
 
     def _hold(self, attrs: bytes, floor: Position, now: float) -> Partition:
-        partition = self.partitions.pop(attrs, None) or Partition(
-            attrs, Search(floor, self._searches, self.delay), Backoff(self._settings), now
-        )
-        self.partitions[attrs] = partition
-        return partition
+        if attrs not in self.partitions:
+            search = Search(floor, self._searches, self.delay)
+            self.partitions[attrs] = Partition(attrs, search, Backoff(self._settings), now)
+        return self.partitions[attrs]
 
     # Sends
 

@@ -117,11 +117,13 @@ class Pace:
         probes = (ramp + first_tries + settings["concurrency"]) * (1 + drought.dead) + seconds / (longest / 2)
         if not drought.searchable:
             return probes
-        # This gives the 140 sends for 5,000 entries, and the 190 for 100,000.
-        search = self._halvings + 16 * math.log(max(len(self._books.entries), 16)) - 5
         allowance = _ALLOWANCE * (1 + drought.changes) + seconds / _SECONDS_PER_FAILURE
         allowance += (_ALLOWANCE + seconds / _SECONDS_PER_FAILURE) * drought.has_passed
-        return probes + allowance + search * (len(drought.partitions) + drought.changes)
+        return probes + allowance + self._search_length() * (len(drought.partitions) + drought.changes)
+
+    def _search_length(self):
+        """This gives the 140 sends for 5,000 entries, and the 190 for 100,000."""
+        return self._halvings + 16 * math.log(max(len(self._books.entries), 16)) - 5
 
     # Too long a wait
 
@@ -133,13 +135,17 @@ class Pace:
 
     def _check_turns(self, request):
         """Partitions that fail take turns with the others, however much they have to send."""
+        failing = len(self._all.partitions)
+        if _FIRST_TRIES * failing >= _BYPASSES:  # then all share one back-off
+            return
+        most = 4 * self._scenario.tenants + _BYPASSES + self._search_length() * (failing == 1)
         for number, pending in self._books.pending.items():
             partition = self._partitions[number]
             if not pending or partition.is_troubled or self._settings["order"] != "oldest_first":
                 continue
             if next(iter(pending)).pushed_at + self._settings["linger"] < request.began:
                 partition.overtaken += 1 if request.failure else -2
-                if partition.overtaken > 4 * self._scenario.tenants + _BYPASSES:
+                if partition.overtaken > most:
                     self._report("starved", f"partition {number} gets no turn")
 
     def waited(self, start, end):

@@ -11,7 +11,7 @@ OUTAGES = (
 POISONS = 400, 400, 403, 500, 502, "unknown error", "own Rejected"
 TIMEOUT = 10.0  # the client's
 SIZE_LIMIT = 6000
-FEW_TRACKED = 6  # partitions, in place of 1,000
+FEW_TRACKED = 8  # partitions, in place of 1,000
 LONGEST_TICK = 20.0  # between pushes, once the faults have ended
 
 
