@@ -210,13 +210,17 @@ class Picker:
             self.read_at = self._consumer.now + RETRY_READ
         if not is_main:
             self._is_mixed |= bool(found.passed_by) or found.interleaved > 1
-        for attrs in found.passed_by.keys() & policy.partitions.keys() if is_main and found.passed_by else ():
-            partition = policy.partitions[attrs]
-            was_idle = partition.search.is_idle
-            partition.search.note_entries(found.passed_by[attrs])
-            if was_idle:
-                policy.schedule(partition)
+        elif found.passed_by:
+            self._note_passed(found.passed_by)
         return found
+
+    def _note_passed(self, passed_by: dict[bytes, Position]) -> None:
+        for attrs, end in passed_by.items():
+            if partition := self._policy.partitions.get(attrs):
+                was_idle = partition.search.is_idle
+                partition.search.note_entries(end)
+                if was_idle:
+                    self._policy.schedule(partition)
 
     def _picked(self, lease: LeaseState, found: Found, turn: int, plan: Plan | None) -> Pick:
         chunks, taken = found.chunks, lease.unsettled

@@ -106,6 +106,7 @@ class Pace:
         number = self._scenario.partition_of(entry.tenant)
         self._all.dead += 1
         self._partitions[number].drought.dead += 1
+        self._partitions[number].failing_from = math.inf
         self._note_progress(number)
 
     def _most_requests(self, drought, now):

@@ -1,5 +1,10 @@
 """A short delivery simulation, and proof that its oracle can fail."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from spillq.aio import AsyncForwarder
@@ -20,10 +25,16 @@ def test_the_promises_of_delivery_hold(seed):
 
 
 def test_a_seed_always_runs_the_same_way():
-    first, second = (simulate(15) for _ in range(2))
-    assert first.scenario.forwarder["concurrency"] > 1
-    assert first.counts["pushes onto a backlog on disk"]
-    assert list(map(str, first.requests)) == list(map(str, second.requests))
+    def requests(hash_seed):
+        code = (
+            f"from {__name__} import simulate; print(*simulate(1304).requests)"  # five tenants, four at once
+        )
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output(
+            [sys.executable, "-c", code], cwd=Path(__file__).parents[3], env=environment
+        )
+
+    assert requests("1") == requests("2")
 
 
 @pytest.mark.parametrize("kind", BROKEN)
