@@ -11,7 +11,17 @@ import msgspec
 from bench import page
 from bench.harness import Comparison
 
-SUITES = ["backlog", "footprint", "features", "delivery", "exporters", "redis_store", "cli", "soak"]
+SUITES = [
+    "backlog",
+    "footprint",
+    "features",
+    "delivery",
+    "partitions",
+    "exporters",
+    "redis_store",
+    "cli",
+    "soak",
+]
 ROOT = Path(__file__).parent.parent
 SAVED = ROOT / "build" / "bench"
 

@@ -65,8 +65,8 @@ def write(results: Results, docs: Path) -> None:
     lines = [
         "# Benchmarks",
         "",
-        "`make bench` measures everything on this page, in about 25 minutes, and rewrites it. It needs Linux"
-        " and `redis-server`. `make bench ARGS=backlog` runs one suite.",
+        "`make bench` measures everything on this page, in about 25 minutes, and rewrites it. It needs Linux,"
+        " `redis-server` and `prometheus`. `make bench ARGS=backlog` runs one suite.",
         "",
         f"Hardware: {_hardware()}.",
         "",

@@ -8,7 +8,7 @@ import botocore.config
 import botocore.session
 
 from spillq import RetryBuffer, Unavailable
-from spillq._delivery.classify import verdict_on
+from spillq._delivery.judging.classify import verdict_on
 from spillq._delivery.outcomes import Blame, TimedOut
 
 NOW = 1_800_000_000.0

@@ -7,7 +7,7 @@ import requests
 from elasticsearch import Elasticsearch, helpers
 
 from spillq import DeliveryError
-from spillq._delivery.elasticsearch import failed_items
+from spillq._delivery.judging.elasticsearch import failed_items
 from spillq.testing import let_time_pass
 from tests.clients.support import as_json, items_of, name_of, verdict_for
 

@@ -15,7 +15,7 @@ from elasticsearch import Elasticsearch
 from influxdb_client import InfluxDBClient
 from influxdb_client.client.write_api import SYNCHRONOUS
 
-from spillq._delivery.classify import verdict_on
+from spillq._delivery.judging.classify import verdict_on
 from tests.clients.support import NOW, as_json, aws_client, closed_port, judged, name_of, outcome_of
 from tests.http.server import _Handler
 

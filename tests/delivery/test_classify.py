@@ -19,7 +19,7 @@ import urllib3
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from spillq import BatchTooLarge, Delivered, DeliveryError, Rejected, RetryBuffer, Unauthorized, Unavailable
-from spillq._delivery.classify import Judge, verdict_on
+from spillq._delivery.judging.classify import Judge, verdict_on
 from spillq._delivery.outcomes import TimedOut, parse_retry_after
 from spillq._delivery.scrubbing import scrub
 from spillq.testing import ScriptedSender, let_time_pass
@@ -219,10 +219,17 @@ def test_a_sender_that_counts_repeats_only_its_first_batch(buffer, forward, payl
     assert sum(map(len, sender.batches)) <= 5000 + 4 * 500
 
 
-def test_a_status_of_500_for_500_entries_is_not_acked(buffer, forward):
-    buffer.push_many(range(500))
+def test_a_sender_that_returns_the_length_gets_a_backlog_once_and_in_order(buffer, forward):
+    buffer.push_many(range(5000))
+    assert forward(buffer, sender := ScriptedSender(then=len)).drain(10)
+    assert [it for batch in sender.batches for it in batch] == list(range(5000))
+
+
+@pytest.mark.parametrize("entries", [500, 1500])
+def test_a_status_of_500_for_500_entries_is_not_acked(buffer, forward, entries):
+    buffer.push_many(range(entries))
     let_time_pass(forward(buffer, lambda batch: 500), "10m")
-    assert len(buffer) == 500
+    assert len(buffer) == entries
 
 
 @pytest.mark.parametrize("value", [0, 7, 150, 200, 204, 350, 600, [404, 7]])

@@ -5,12 +5,12 @@ import math
 import pytest
 
 from spillq import BatchTooLarge, ForwarderSettings, Rejected, Unauthorized, Unavailable
-from spillq._delivery.backoff import Allowance, Backoff, delay
-from spillq._delivery.classify import Verdict
+from spillq._delivery.judging.classify import Verdict
 from spillq._delivery.outcomes import Blame, error_for_status
-from spillq._delivery.policy import Action, Attempt, Policy, Remainder
-from spillq._delivery.search import Allowances, Failure, Next, Search, Sweep
-from spillq._delivery.sizing import BatchLimits
+from spillq._delivery.rules.backoff import Allowance, Backoff, delay
+from spillq._delivery.rules.policy import Action, Attempt, Policy, Remainder
+from spillq._delivery.rules.search import Allowances, Failure, Next, Search, Sweep
+from spillq._delivery.rules.sizing import BatchLimits
 from spillq._format.chunk import START, Run
 
 SETTINGS = ForwarderSettings()

@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import struct
 import subprocess
 import time
 from contextlib import contextmanager
@@ -43,9 +44,29 @@ def prometheus(directory, port, config=None):
         answer = urllib3.request("GET", url + "/api/v1/query", fields={"query": text}, timeout=30)
         return answer.json()["data"]["result"]
 
-    with subprocess.Popen(["prometheus", *options, *paths], cwd=directory) as process:
+    command = ["prometheus", *options, *paths]
+    with (
+        (directory / "prometheus.log").open("a") as log,
+        subprocess.Popen(command, cwd=directory, stderr=log) as process,
+    ):
         try:
             eventually(lambda: answers(url + "/-/ready"), timeout=60)
             yield query
         finally:
             process.terminate()
+
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def field(number, data):
+    return varint(number << 3 | 2) + varint(len(data)) + data
+
+
+def write_request(value, milliseconds, name=b"backlog"):
+    """One sample of a series, in snappy's block format as a single literal."""
+    label = field(1, b"__name__") + field(2, name)
+    sample = b"\x09" + struct.pack("<d", value) + b"\x10" + varint(milliseconds)
+    request = field(1, field(1, label) + field(2, sample))
+    return varint(len(request)) + bytes([len(request) - 1 << 2]) + request

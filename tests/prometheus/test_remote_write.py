@@ -1,26 +1,9 @@
-import struct
 import time
 
 from spillq import Forwarder
 from spillq.http import HttpSender
-from tests.prometheus.programs import free_port, needs_prometheus, prometheus
+from tests.prometheus.programs import free_port, needs_prometheus, prometheus, write_request
 from tests.support import eventually
-
-
-def varint(number):
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
-
-
-def field(number, data):
-    return varint(number << 3 | 2) + varint(len(data)) + data
-
-
-def write_request(value, milliseconds):
-    """One sample of the series `backlog`, in snappy's block format as a single literal."""
-    label = field(1, b"__name__") + field(2, b"backlog")
-    sample = b"\x09" + struct.pack("<d", value) + b"\x10" + varint(milliseconds)
-    request = field(1, field(1, label) + field(2, sample))
-    return varint(len(request)) + bytes([len(request) - 1 << 2]) + request
 
 
 @needs_prometheus
@@ -53,3 +36,15 @@ def test_prometheus_takes_a_backlog_after_an_outage_and_a_restart(open_buffer, t
             assert forwarder.drain(30)
             [dead] = buffer.dead_letters
             assert (dead.status, dead.problem) == (400, "out of order sample")
+
+
+@needs_prometheus
+def test_prometheus_gets_what_it_still_accepts_of_a_backlog_of_seventy_minutes(open_buffer, tmp_path):
+    port, now = free_port(), int(time.time())
+    sender = HttpSender(f"http://127.0.0.1:{port}/api/v1/write", rules="remote_write")
+    with prometheus(tmp_path, port) as query, Forwarder(buffer := open_buffer(), sender) as forwarder:
+        assert forwarder.submit(write_request(0, now * 1000, b"current")).result(30)  # it sets the window
+        buffer.push_many([write_request(age, (now - age) * 1000) for age in range(4200, 0, -5)])
+        eventually(lambda: query("backlog == 5"), timeout=30)
+        [series] = query("backlog[2h]")
+        assert len(series["values"]) >= 0.9 * 720

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 
-from spillq import Forwarder, RetryBuffer, StoreError
+from spillq import Forwarder, RetryBuffer, StoreError, Unavailable
 
 
 def produce(url):
@@ -39,5 +39,19 @@ def forward(url, path, hang_after="inf"):
         sys.stdin.read()
 
 
+def hold_up(url):
+    """Deliver all but one tenant's entries, which stay claimed, and wait for a signal."""
+
+    def send(batch):
+        return batch.attrs["tenant"] == "up" or Unavailable()
+
+    forwarder = Forwarder(RetryBuffer(store=url), send)
+    while not forwarder.status().delivered_entries:
+        time.sleep(0.01)
+    print(flush=True)
+    while True:
+        time.sleep(0.01)
+
+
 if __name__ == "__main__":
-    {"produce": produce, "forward": forward}[sys.argv[1]](*sys.argv[2:])
+    {"produce": produce, "forward": forward, "hold_up": hold_up}[sys.argv[1]](*sys.argv[2:])

@@ -15,10 +15,11 @@ from spillq._clock import Clock
 from spillq._config import ConfigSource, arguments_from, resolve
 from spillq._delivery.batch import BatchBase
 from spillq._delivery.claims import Claim
-from spillq._delivery.classify import Classifier, Judge
 from spillq._delivery.destinations import Destination
 from spillq._delivery.dispatcher import Dispatcher, Flight, Wait
 from spillq._delivery.futures import Receipt
+from spillq._delivery.judging.bare_numbers import TELLING_LENGTH, MayBeCount
+from spillq._delivery.judging.classify import Classifier, Judge
 from spillq._delivery.outcomes import SENDING
 from spillq._delivery.scrubbing import scrub
 from spillq._delivery.status import ForwarderStatus, Notifications, logger
@@ -175,16 +176,20 @@ class ForwarderBase(ABC, Generic[T]):
                 await self._tell()
                 await waker.wait(min(consumer.clock.timeout(step.until, waker), step.poll_after))
         if isinstance(step, Flight):
-            self._busy[step] = None
-            try:
-                await self._deliver(step)
-                if dispatcher.has_notifications:
-                    await self._tell()
-            finally:
-                self._busy.pop(step, None)
-                if step in dispatcher.flights:
-                    consumer.call(dispatcher.land, step)
-                self._wake_watchers()
+            await self._see_through(step)
+
+    async def _see_through(self, flight: Flight) -> None:
+        dispatcher = self._dispatcher
+        self._busy[flight] = None
+        try:
+            await self._deliver(flight)
+            if dispatcher.has_notifications:
+                await self._tell()
+        finally:
+            self._busy.pop(flight, None)
+            if flight in dispatcher.flights:
+                self._consumer.call(dispatcher.land, flight)
+            self._wake_watchers()
 
     async def _deliver(self, flight: Flight) -> None:
         consumer, dispatcher = self._consumer, self._dispatcher
@@ -192,6 +197,10 @@ class ForwarderBase(ABC, Generic[T]):
         if batch.payloads:  # unless the codec rejected them all
             outcome = await self._call(self._send, batch)
             verdict = self._judge.verdict_on(outcome, consumer.clock.time(), batch)
+            if verdict and isinstance(verdict.error, MayBeCount):
+                if other := await consumer.drive(dispatcher.take_small(TELLING_LENGTH), self._new_waker()):
+                    await self._see_through(other)
+                verdict = self._judge.verdict_on(outcome, consumer.clock.time(), batch)
             steps = dispatcher.settle(flight, verdict, None if verdict else outcome)
             await consumer.drive(steps, self._new_waker())
 

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from spillq._buffer import RETRY_READ, Cause, Consumer, Departure, Steps
-from spillq._delivery.classify import Verdict
 from spillq._delivery.futures import Futures, Waiting
+from spillq._delivery.judging.classify import Verdict
 from spillq._delivery.outcomes import Blame, Rejected, Unauthorized, Unavailable
 from spillq._delivery.picking import Pick, Picker
-from spillq._delivery.policy import Action, Policy, Remainder
+from spillq._delivery.rules.policy import Action, Policy, Remainder
 from spillq._delivery.scrubbing import scrub
 from spillq._delivery.status import ForwarderStatus, Notifications, StatusTracker
 from spillq._errors import BufferClosed, StoreError
@@ -132,6 +132,15 @@ class Dispatcher:
         except BufferClosed:
             pass
         self.stop()
+        return None
+
+    def take_small(self, entries: int) -> Steps[Flight | None]:
+        """One more batch at once, if there is one and nothing has failed."""
+        if self.picking or self.stopped or self.policy.partitions:
+            return None
+        self.policy.limits.dip(entries)
+        with suppress(BufferClosed):
+            return (yield from self._take_now())
         return None
 
     def _take_now(self) -> Steps[Flight | None]:

@@ -12,9 +12,9 @@ from typing import Any, Self, TypeVar, Unpack
 from spillq._buffer import RetryBuffer
 from spillq._delivery.base import ForwarderBase
 from spillq._delivery.batch import Batch
-from spillq._delivery.classify import Classifier
 from spillq._delivery.dispatcher import Dispatcher
 from spillq._delivery.futures import Receipt
+from spillq._delivery.judging.classify import Classifier
 from spillq._delivery.status import ForwarderStatus
 from spillq._errors import ConfigError
 from spillq._forwarder_settings import ForwarderOptions

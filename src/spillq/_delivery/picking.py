@@ -5,13 +5,14 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from spillq._buffer import RETRY_READ, Consumer, Found, LeaseState, Scan, Steps, Wanted
-from spillq._delivery.policy import Attempt, Partition, Policy
-from spillq._delivery.search import Plan
+from spillq._delivery.rules.policy import Attempt, Partition, Policy
+from spillq._delivery.rules.search import Plan
 from spillq._format.chunk import END, START, Chunk, Position
 from spillq._forwarder_settings import ForwarderSettings
 
 MOST_PARTITIONS = 1000  # that have state at one time
 _LONE_BATCHES = 64
+_FIRST_LOOK, _LOOK_INTERVAL = 5, 64  # failures in a row
 
 
 class Pick(NamedTuple):
@@ -24,7 +25,7 @@ class Picker:
     """One scan serves all partitions that have no state, and passes the others by. Each of those has its own.
 
     Passing a partition by means reading all its entries. So the main scan rests while there is no sign of a
-    second partition, unless the one has long to wait and reading takes nothing from other hosts.
+    second partition, unless the one has long to wait.
     """
 
     def __init__(self, consumer: Consumer[Any], policy: Policy, settings: ForwarderSettings) -> None:
@@ -74,6 +75,8 @@ class Picker:
             self._ripe_to, self._noted_end, self._noted_at = self._noted_end, self._consumer.end, now
 
     def _waiting_since(self, scan: Scan, start: Position) -> float:
+        if self._consumer.may_miss_older and (scan is not self._main or self._may_claim_more):
+            return -math.inf
         limits, many = self._policy.limits, self._interleaved
         return self._consumer.waiting_since(
             scan.first_from(start), limits.entries * many, limits.bytes * many
@@ -91,8 +94,19 @@ class Picker:
         if self._is_mixed or not self._policy.partitions:
             return None
         sole = next(iter(self._policy.partitions.values()))
-        may_read = self._settings.partitions and not (self._consumer.is_remote or self.is_closing)
-        return None if may_read and sole.backoff.is_long else sole
+        may_read = self._settings.partitions and not self.is_closing
+        return (
+            None
+            if may_read and sole.backoff.is_long and (sole.attrs or not self._consumer.is_remote)
+            else sole
+        )
+
+    @property
+    def _may_claim_more(self) -> bool:
+        """A host for which nothing gets through leaves the backlog to others, but for a look now and then."""
+        failures = self._policy.failures
+        is_look = failures < _FIRST_LOOK or failures.bit_count() == 1 or not failures % _LOOK_INTERVAL
+        return self._policy.is_isolated or is_look
 
     def note_failure(self, attrs: bytes) -> None:
         """Call it while the batch is still leased."""
@@ -100,6 +114,8 @@ class Picker:
         self._scan_of(attrs)
         if self._settings.partitions and not self._is_mixed:
             self._is_mixed = len(partitions) > 1 or self._consumer.shows_other_attrs(attrs)
+        if not self._may_claim_more:
+            self._consumer.give_back()
         if len(partitions) > MOST_PARTITIONS:
             # The half that came first stays, or each would be forgotten before its search was over.
             younger = islice(partitions.values(), MOST_PARTITIONS // 2, None)
@@ -151,9 +167,11 @@ class Picker:
             disk_waiting=consumer.has_backlog
         ):
             start = max(consumer.memory_start, start)
-        found = yield from self._take(lease, self._main, start, END, policy.limits.entries)
+        found = yield from self._take(
+            lease, self._main, start, END, policy.limits.entries, start is self._horizon
+        )
         if found.is_exhausted and start != START:
-            found = yield from self._take(lease, self._main, START, END, policy.limits.entries)
+            found = yield from self._take(lease, self._main, START, END, policy.limits.entries, True)
         if self._horizon is not START and self._main.first_from(START) >= self._horizon:
             self._horizon, self._restart_at = START, consumer.now + self._settings.backoff_max
         if not found.chunks:
@@ -173,7 +191,8 @@ class Picker:
         start, sweep = plan.start, None if plan.is_recheck else search.sweep
         if sweep and sweep.skips:
             start = self._consumer.end_of_stride(start, sweep.limit, *sweep.stride(policy.random()))
-        found = yield from self._take(lease, scan, start, plan.stop, min(plan.entries, policy.limits.entries))
+        entries = min(plan.entries, policy.limits.entries)
+        found = yield from self._take(lease, scan, start, plan.stop, entries, plan.stop == END)
         if found.chunks:
             return self._picked(lease, found, turn, plan)
         if turn < partition.failed_turn or policy.partitions.get(partition.attrs) is not partition:
@@ -194,13 +213,16 @@ class Picker:
         return is_level or not self._is_mixed or self._settings.order == "memory_first"
 
     def _take(
-        self, lease: LeaseState, scan: Scan, start: Position, stop: Position, entries: int
+        self, lease: LeaseState, scan: Scan, start: Position, stop: Position, entries: int, may_claim: bool
     ) -> Steps[Found]:
         policy, is_main, in_one_order = self._policy, scan is self._main, not self._settings.partitions
         # Where each entry has attrs of its own, looking for more of them is seldom worth it.
         looks_ahead = self._lone_batches < _LONE_BATCHES or not self._lone_batches % _LONE_BATCHES
         excluded = policy.partitions if is_main else ()
-        wanted = Wanted(scan, start, stop, entries, policy.limits.bytes, excluded, looks_ahead, in_one_order)
+        may_claim = may_claim and not (is_main and policy.failures and not self._may_claim_more)
+        wanted = Wanted(
+            scan, start, stop, entries, policy.limits.bytes, excluded, looks_ahead, in_one_order, may_claim
+        )
         found = yield from self._consumer.take(lease, wanted)
         if found.chunks:
             self._interleaved = found.interleaved

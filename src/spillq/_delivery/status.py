@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from spillq._buffer import Consumer
 from spillq._clock import Throttle
-from spillq._delivery.classify import Verdict
+from spillq._delivery.judging.classify import Verdict
 from spillq._delivery.outcomes import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
-from spillq._delivery.policy import Attempt, Circuit, Partition, Pause, Policy
+from spillq._delivery.rules.policy import Attempt, Circuit, Partition, Pause, Policy
 from spillq._delivery.scrubbing import shown_attrs
 from spillq._format.payload import unpack
 from spillq._records import MOST_HELD_UP, NOTHING, HeldUp

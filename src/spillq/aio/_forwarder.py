@@ -10,8 +10,8 @@ from spillq import DeadLetter, Receipt, RetryBuffer, SpillqError, Unavailable
 from spillq._buffer.aio import AsyncLease, AsyncRetryBuffer, LoopWaker
 from spillq._delivery.base import ForwarderBase
 from spillq._delivery.batch import BatchBase
-from spillq._delivery.classify import Classifier
 from spillq._delivery.dispatcher import Flight
+from spillq._delivery.judging.classify import Classifier
 from spillq._forwarder_settings import ForwarderOptions
 from spillq._platform.waking import Waker
 from spillq._settings import Duration

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from spillq import DeliveryError, Entry
-from spillq._delivery.elasticsearch import failed_items
+from spillq._delivery.judging.elasticsearch import failed_items
 from spillq.http._bodies import is_json, json_line, raw, to_json
 from spillq.http._endpoint import Response
 from spillq.http._items import Failures, Request, by_entry, mildest

@@ -4,7 +4,7 @@ from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status
 
 from spillq import Unavailable
-from spillq._delivery.network import error_for_class
+from spillq._delivery.judging.network import error_for_class
 from spillq._delivery.outcomes import reworded
 from spillq._delivery.scrubbing import scrub
 from spillq.http._endpoint import Endpoint, Response, compress

@@ -8,7 +8,7 @@ from typing import Any
 from spillq import ConfigError
 from spillq._delivery.base import ForwarderBase, clock_of, next_send_at
 from spillq._delivery.batch import BatchBase
-from spillq._delivery.classify import Judge
+from spillq._delivery.judging.classify import Judge
 from spillq._settings import Duration, checked
 from spillq._units import parse_duration
 from spillq.testing.clock import FakeClock

@@ -11,7 +11,7 @@ from tests.simulation.delivery.records import NEVER_SEARCHED
 from tests.simulation.delivery.scenario import LONGEST_TICK
 
 _ALLOWANCE, _SECONDS_PER_FAILURE, _LONGEST_WAIT_FOR_A_SEARCH = 200, 12, 40 * 60
-_FIRST_TRIES, _BYPASSES = 3, 16
+_FIRST_TRIES, _BYPASSES, _KEPT_BYPASSES, _MOST_UNNOTICED = 3, 16, 8, 10
 _LONE_STRIKES, _FIRST_LOOK = 5, 8
 _ROUNDING = 0.01
 
@@ -137,7 +137,7 @@ class Pace:
     def _check_turns(self, request):
         """Partitions that fail take turns with the others, however much they have to send."""
         failing = len(self._all.partitions)
-        if _FIRST_TRIES * failing >= _BYPASSES:  # then all share one back-off
+        if _FIRST_TRIES * failing > _BYPASSES - _KEPT_BYPASSES:  # then all share one back-off
             return
         most = 4 * self._scenario.tenants + _BYPASSES + self._search_length() * (failing == 1)
         for number, pending in self._books.pending.items():
@@ -183,7 +183,7 @@ class Pace:
         linger, turns = self._settings["linger"] + _ROUNDING, 1 + partition.rivals
         if not partition.is_troubled:
             linger += self._settings["backoff_base"] * (partition.rivals == 1)
-            return linger if _FIRST_TRIES * partition.rivals < _BYPASSES else linger + turns * self._wait
+            return linger if partition.rivals <= _MOST_UNNOTICED else linger + turns * self._wait
         tries = 1 + (self._halvings + 1) * bool(self._scenario.seconds_per_entry)
         if is_plain:
             return linger + tries * turns * self._wait

@@ -94,6 +94,10 @@ class Consumer(Generic[T]):
         return self._state.ownership.is_remote
 
     @property
+    def may_miss_older(self) -> bool:
+        return self._state.ownership.may_miss_older
+
+    @property
     def memory_start(self) -> Position:
         return self._state.run, self._state.live.resident
 
@@ -105,8 +109,6 @@ class Consumer(Generic[T]):
     def waiting_since(self, start: Position, most_entries: int, most_bytes: int) -> float:
         """When the next entry was pushed: infinity if there is none, and -infinity if it should not wait."""
         state, memory, settings = self._state, self._state.live.memory, self._state.settings
-        if state.ownership.may_miss_older:
-            return -math.inf
         if start[0] is not state.run or start[1] < state.live.resident:
             if state.live.disk.front(start):
                 return -math.inf
@@ -150,6 +152,10 @@ class Consumer(Generic[T]):
 
     def end_scan(self, scan: Scan) -> None:
         self._state.live.scans.drop(scan)
+
+    def give_back(self) -> None:
+        """Let other hosts have the segments that were claimed and are not in use."""
+        self._state.ownership.give_back()
 
     def restart_scans(self) -> None:
         self._state.live.scans.reopen_all()

@@ -8,7 +8,7 @@ from spillq._buffer.operations.taking import Fetcher, begin_consuming, hand_out
 from spillq._buffer.state import LeaseState, SegmentState, State, Steps
 from spillq._buffer.state.disk_tier import CACHE_BYTES
 from spillq._buffer.state.scans import Scan
-from spillq._format.chunk import END, START, Chunk, Position, Run
+from spillq._format.chunk import Chunk, Position, Run
 from spillq._format.grouping import GroupedChunk
 
 # A batch is filled from as far behind its first entry as the cache reaches. It ends sooner after this many
@@ -29,6 +29,7 @@ class Wanted(NamedTuple):
     excluded: Container[bytes] = ()
     looks_ahead: bool = True  # beyond the chunk that the batch begins in
     in_one_order: bool = False  # overtake nothing: end the batch where the attrs change
+    may_claim: bool = True  # from a store that hosts share
 
 
 class Found:
@@ -49,9 +50,7 @@ def take_partition(state: State, lease: LeaseState, wanted: Wanted) -> Steps[Fou
     found = Found()
     try:
         yield from begin_consuming(state)
-        is_memory_first = wanted.start is not START and wanted.start == (state.run, state.live.resident)
-        may_claim = wanted.stop == END and not (is_memory_first and wanted.scan.attrs is None)
-        fetcher = Fetcher(state, may_claim=may_claim)
+        fetcher = Fetcher(state, may_claim=wanted.may_claim)
         if head := (yield from _find_head(state, wanted, fetcher, found)):
             yield from _gather(state, lease, wanted, fetcher, found.partition, *head)
             found.chunks = hand_out(state, lease, math.inf, head[1])

@@ -76,6 +76,7 @@ class SpillOverflow:
     def prepare_for_exit(self) -> Steps[None]:
         """Leases that have no copy end with the process, and must not do so uncounted."""
         state, log = self._state, self._state.live
+        state.ownership.give_back()
         if not ((yield from self.flush(dropping=True)) or state.lack_of_copies()):
             return
         for lease, chunk in list(state.leases.chunks()):

@@ -52,6 +52,9 @@ class Ownership:
 
     def note_spill(self) -> None: ...
 
+    def give_back(self) -> None:
+        """Have what was claimed go back to the store, once."""
+
     def expect_new_segments(self) -> None:
         """Others may have stored entries since the last poll."""
 
@@ -105,6 +108,7 @@ class Shared(Ownership):
     """A server such as Redis: segments are claimed on demand, and go back as soon as they are unused."""
 
     is_remote = pools_segments = True
+    _is_giving_back = False
 
     def note_claim(self, adopted: int) -> None:
         self.claimable = adopted > 0
@@ -114,6 +118,10 @@ class Shared(Ownership):
         self.claimable = False  # memory is delivered without asking again until a poll gets through
 
     def note_spill(self) -> None:
+        self._state.jobs.wake_worker()
+
+    def give_back(self) -> None:
+        self._is_giving_back = True
         self._state.jobs.wake_worker()
 
     def expect_new_segments(self) -> None:
@@ -162,6 +170,8 @@ class Shared(Ownership):
             return
         asked_at = -math.inf if self.consumed_at is None else self.consumed_at
         idle = log.dead or state.closing or state.now - asked_at > _IDLE_CONSUMER
+        if self._is_giving_back and not log.dead:
+            idle, self._is_giving_back = True, False
         if (last := log.disk.find(log.run, log.resident)) and last.unloaded:
             state.spill(log, last.end)  # or its spilled part would wait for the rest
         for segment in list(log.disk.segments):

@@ -1,4 +1,4 @@
-"""One troubled partition's search for evidence: is it the destination, or these entries? No I/O, no clock.
+"""One troubled partition's search for evidence: is it the destination, or these entries?
 
 The search follows up failures at once, and ends in a wait when it finds no evidence:
 
@@ -18,8 +18,8 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
-from spillq._delivery.backoff import Allowance
 from spillq._delivery.outcomes import Blame
+from spillq._delivery.rules.backoff import Allowance
 from spillq._format.chunk import END, START, Position
 
 FEW = 8

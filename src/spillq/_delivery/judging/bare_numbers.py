@@ -27,7 +27,12 @@ _OF_PROXIES = (
     598,
     599,
 )
+TELLING_LENGTH = 199  # or fewer entries: no such number is a status
 _IN_USE = frozenset((*HTTPStatus, *_OF_PROXIES))
+
+
+class MayBeCount(DeliveryError):
+    """The number is also the batch's length. The answer to a batch of `TELLING_LENGTH` shows which it was."""
 
 
 class _Counts(IntEnum):
@@ -58,6 +63,8 @@ def _failure(number: int, entries: int) -> DeliveryError:
         f"send returned {number}, which is taken for an HTTP status;"
         " return the response, or None if the batch was delivered"
     )
+    if number == entries:
+        return MayBeCount(reason)
     return DeliveryError(reason) if entries > 1 else as_hint(Unavailable(reason))
 
 

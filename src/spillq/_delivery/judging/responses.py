@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from spillq._delivery.elasticsearch import error_for_bulk
+from spillq._delivery.judging.elasticsearch import error_for_bulk
 from spillq._delivery.outcomes import DeliveryError, Unavailable, error_for_status, parse_retry_after
 from spillq._delivery.scrubbing import scrub
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from spillq._delivery.items import FailedItems, Naming
+from spillq._delivery.judging.items import FailedItems, Naming
 from spillq._delivery.outcomes import (
     DeliveryError,
     Rejected,

@@ -7,13 +7,13 @@ from http import HTTPStatus
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from spillq._delivery import codes, elasticsearch
-from spillq._delivery.aws import error_for_aws
-from spillq._delivery.dbapi import error_for_database
-from spillq._delivery.items import FailedItems
-from spillq._delivery.network import error_for_class
+from spillq._delivery.judging import codes, elasticsearch
+from spillq._delivery.judging.aws import error_for_aws
+from spillq._delivery.judging.dbapi import error_for_database
+from spillq._delivery.judging.items import FailedItems
+from spillq._delivery.judging.network import error_for_class
+from spillq._delivery.judging.responses import error_for_response, status_in
 from spillq._delivery.outcomes import DeliveryError, Unavailable, error_for_status
-from spillq._delivery.responses import error_for_response, status_in
 from spillq._delivery.scrubbing import describe
 
 _MOST_CAUSES = 8

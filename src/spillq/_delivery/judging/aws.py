@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spillq._buffer import LeaseBase
-from spillq._delivery.items import FailedItems, Naming
+from spillq._delivery.judging.items import FailedItems, Naming
 from spillq._delivery.outcomes import (
     BatchTooLarge,
     DeliveryError,

@@ -1,4 +1,4 @@
-"""How long to wait, and how many tries are left. No I/O, no clock."""
+"""How long to wait, and how many tries are left."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The rules of delivery: which partition may be tried when, and what a failure means. No I/O, no clock.
+"""The rules of delivery: which partition may be tried when, and what a failure means.
 
 A partition has state here only from a failure until its search is over. All others are sent together, oldest
 first. While nothing gets through for anyone, they share one more back-off, so that probes do not multiply.
@@ -13,11 +13,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from spillq._delivery.backoff import Allowance, Backoff, delay
-from spillq._delivery.classify import Verdict
+from spillq._delivery.judging.classify import Verdict
 from spillq._delivery.outcomes import BatchTooLarge, Blame, DeliveryError, TimedOut, Unauthorized
-from spillq._delivery.search import FEW, Allowances, Failure, Next, Plan, Search
-from spillq._delivery.sizing import BatchLimits
+from spillq._delivery.rules.backoff import Allowance, Backoff, delay
+from spillq._delivery.rules.search import FEW, Allowances, Failure, Next, Plan, Search
+from spillq._delivery.rules.sizing import BatchLimits
 from spillq._format.chunk import START, Position
 from spillq._forwarder_settings import ForwarderSettings
 
@@ -26,6 +26,7 @@ Pause = Literal["user", "unauthorized"]
 
 # So that a partition does not wait for others that are down, its first tries bypass the shared back-off.
 _FIRST_TRIES, _MOST_BYPASSES = 3, 16
+_KEPT_BYPASSES = 8  # for partitions that have not failed
 
 
 class Action(Enum):
@@ -84,6 +85,7 @@ class Policy:
         self.busy: dict[bytes, int] = {}  # the sends under way, by partition
         self.failures = 0  # in a row, that were followed by a wait
         self.user_paused = self.unauthorized = False
+        self.is_isolated = True  # something has got through since a partition last began to fail
         self.rate_at = -math.inf
         self._shared = Backoff(settings)
         self._bypasses = Allowance(_MOST_BYPASSES, 2 * settings.backoff_max)
@@ -114,9 +116,12 @@ class Policy:
         if not self.failures or (partition and partition.search.is_on):
             return own
         shared = math.inf if self.in_flight else self._shared.opens_at
-        if not partition or partition.backoff.failures < _FIRST_TRIES:
-            shared = min(shared, self._bypasses.next_at(reserved=self.in_flight))
-        return max(own, shared)
+        return max(own, min(shared, self._bypass_at(partition, self.in_flight)))
+
+    def _bypass_at(self, partition: Partition | None, in_flight: int = 0) -> float:
+        failures = partition.backoff.failures if partition else 0
+        reserved = in_flight + (_KEPT_BYPASSES if failures else 0)
+        return self._bypasses.next_at(reserved) if failures < _FIRST_TRIES else math.inf
 
     def next_partition(self, now: float) -> tuple[float, Partition | None]:
         """When to look again, and the partition with state whose turn it is, if that is now."""
@@ -188,6 +193,7 @@ class Policy:
 
     def _hold(self, attrs: bytes, floor: Position, now: float) -> Partition:
         if attrs not in self.partitions:
+            self.is_isolated = False
             search = Search(floor, self._searches, self.delay)
             self.partitions[attrs] = Partition(attrs, search, Backoff(self._settings), now)
         return self.partitions[attrs]
@@ -216,7 +222,7 @@ class Policy:
         if not (self.partitions or self.failures or self._believed):
             return
         if attempt.turn >= self._failed_turn:
-            self._believed = 0
+            self._believed, self.is_isolated = 0, True
             self._searches.refill()
             self._note_answer()
         partition = self.partitions.get(attempt.attrs)
@@ -282,7 +288,7 @@ class Policy:
 
     def _wait(self, partition: Partition, turn: int, now: float) -> None:
         chance, unauthorized = self.random(), isinstance(partition.error, Unauthorized)
-        is_bypassing = partition.backoff.failures < _FIRST_TRIES and now >= self._bypasses.next_at()
+        is_bypassing = now >= self._bypass_at(partition)
         partition.backoff.failed(now, chance, unauthorized=unauthorized)
         if turn >= self._failed_turn:
             self._failed_turn, self.unauthorized = self.turn, unauthorized

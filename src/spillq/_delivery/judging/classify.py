@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from spillq._buffer import LeaseBase, packed_note, status_of
-from spillq._delivery.bare_numbers import BareNumbers
-from spillq._delivery.items import FailedItems
+from spillq._delivery.judging.bare_numbers import BareNumbers
+from spillq._delivery.judging.items import FailedItems
+from spillq._delivery.judging.table import Reading
 from spillq._delivery.outcomes import Delivered, DeliveryError
 from spillq._delivery.scrubbing import describe, scrub
-from spillq._delivery.table import Reading
 from spillq._errors import InvalidEntry
 
 Classification = DeliveryError | Delivered | type[DeliveryError] | type[Delivered] | None

@@ -1,4 +1,4 @@
-"""How large a batch the destination takes. No I/O, no clock."""
+"""How large a batch the destination takes."""
 
 from spillq._forwarder_settings import ForwarderSettings
 
@@ -25,6 +25,10 @@ class BatchLimits:
         """One entry was too large by itself, so their number was not the trouble."""
         self.entries, self.bytes = self._most_entries, min(max(size, 1), self._most_bytes)
         self._until_growth = _MOST_PATIENCE
+
+    def dip(self, entries: int) -> None:
+        """Make just the next batch smaller."""
+        self.entries, self._until_growth = min(entries, self.entries), 1
 
     def count_delivery(self) -> None:
         if self._until_growth > 1:

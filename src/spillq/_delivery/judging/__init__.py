@@ -1,0 +1,1 @@
+"""What `send` returned or raised, as a verdict on its batch."""

@@ -1,0 +1,1 @@
+"""What is sent when, and what becomes of entries that fail. Nothing here does I/O or reads a clock."""
