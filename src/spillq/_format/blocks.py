@@ -87,6 +87,11 @@ def decode_block(
     except MALFORMED as error:
         raise DamagedValue(f"it is malformed: {error}") from error
     metas = index.metas * count if len(index.metas) == 1 else index.metas
+    if (
+        len(index.metas) > 1 and not summary.keyed
+    ):  # equal ones become one object, which is quicker to compare
+        known: dict[Meta | None, Meta | None] = {}
+        metas = list(map(known.setdefault, metas, metas))
     if not count == len(payloads) == len(metas) == sum(max(end - start, 0) for start, end in index.ranges):
         raise DamagedValue("its columns differ in length")
     if len(index.origins) not in (0, len(index.ranges)):

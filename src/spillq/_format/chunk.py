@@ -230,6 +230,15 @@ class Chunk:
         self.start, self.low = self.seq_at(low), low
         self.subtract(head)
 
+    def extend(self, following: "Chunk") -> None:
+        self.payloads += following.payloads
+        self.metas += following.metas
+        self.times += following.times
+        self.end, self.entries = following.end, self.entries + following.entries
+        self.events += following.events
+        self.size += following.size
+        self.cost += following.cost
+
     def subtract(self, part: "Chunk") -> None:
         self.entries -= part.entries
         self.events -= part.events

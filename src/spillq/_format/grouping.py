@@ -10,6 +10,8 @@ from typing import Any
 from spillq._format.chunk import Chunk, SparseChunk, chunk_of, is_uniform
 
 _traits_of = attrgetter("retry", "epoch", "skew", "origin")
+_NEARBY = 32
+_JOINED_COST = 2 << 20
 
 Columns = Sequence[Sequence[Any]]
 
@@ -85,8 +87,12 @@ class GroupedChunk(SparseChunk):
 
     def first_other_than(self, excluded: Container[bytes], start: int) -> tuple[int, bytes] | None:
         """The number and the attrs of the first entry from `start` on whose attrs are not excluded."""
-        if start <= self.start and (attrs := self._attrs_at(self._source_index(self.start))) not in excluded:
-            return self.start, attrs
+        seqs, low = self._source[0], self._source_index(max(start, self.start))
+        for index in range(low, min(low + _NEARBY, len(seqs))):  # quicker than a look at every group
+            if (attrs := self._attrs_at(index)) not in excluded and self.first_of(attrs, start) == seqs[
+                index
+            ]:
+                return seqs[index], attrs
         firsts = ((self.first_of(attrs, start), attrs) for attrs in self.groups if attrs not in excluded)
         return min(((seq, attrs) for seq, attrs in firsts if seq is not None), default=None)
 
@@ -161,6 +167,20 @@ def grouped(chunk: Chunk) -> Chunk:
         [chunk.attrs] = groups
         return chunk
     return GroupedChunk(chunk, _columns_of(chunk), groups)
+
+
+def join_mixed(chunks: Iterable[Chunk]) -> list[Chunk]:
+    """Make one chunk of new neighbours whose attrs vary, so that a batch comes in fewer parts."""
+    joined: list[Chunk] = []
+    for chunk in chunks:
+        last = joined[-1] if joined else None
+        is_next = last is not None and last.end == chunk.start and type(last) is type(chunk) is Chunk
+        is_alike = last and is_next and last.cost < _JOINED_COST and _traits_of(last) == _traits_of(chunk)
+        if last and is_alike and not is_uniform(chunk.metas):
+            last.extend(chunk)
+        else:
+            joined.append(chunk)
+    return joined
 
 
 def clusters_of(chunks: Iterable[Chunk]) -> Iterator[list[Chunk]]:

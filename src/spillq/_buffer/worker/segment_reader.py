@@ -13,6 +13,7 @@ from spillq._buffer.worker.store_updates import StoreUpdates
 from spillq._errors import StoreError
 from spillq._format.blocks import pushed_by
 from spillq._format.chunk import START, Chunk, Position
+from spillq._format.grouping import join_mixed
 from spillq._format.marks import MarkMap, decode_marks
 from spillq._records import DropReason
 from spillq._storage.frame import DamagedValue
@@ -109,7 +110,7 @@ class SegmentReader:
                 if state.now - self._failing_since > _READ_PATIENCE and not state.ownership.is_remote:
                     log.disk.postpone(segment, state.now + _READ_POSTPONEMENT, state.now)
             raise
-        self._failing_since = math.inf
+        self._failing_since, chunks = math.inf, join_mixed(chunks)
         with self._turn:
             if not segment.gone:
                 state.segments.load(log, segment, start, reached, chunks)
