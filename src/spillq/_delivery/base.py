@@ -189,7 +189,8 @@ class ForwarderBase(ABC, Generic[T]):
             self._busy.pop(flight, None)
             if flight in dispatcher.flights:
                 self._consumer.call(dispatcher.land, flight)
-            self._wake_watchers()
+            if self._watchers:
+                self._wake_watchers()
 
     async def _deliver(self, flight: Flight) -> None:
         consumer, dispatcher = self._consumer, self._dispatcher

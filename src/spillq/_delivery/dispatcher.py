@@ -283,7 +283,7 @@ class Dispatcher:
         self.notifications.clear()
 
     def on_departure(self, run: Run, numbers: Sequence[int], outcome: Departure) -> None:
-        if waiting := self.futures.take(run.id, numbers):
+        if self.futures.by_run and (waiting := self.futures.take(run.id, numbers)):
             self.futures.left(waiting, outcome)
             self._wake()
 

@@ -155,7 +155,7 @@ class StatusTracker:
     def publish(self) -> None:
         """Update what `spillq inspect` shows. Only trouble, or its end, is worth a write."""
         policy = self._policy
-        is_open = policy.circuit() != "closed"
+        is_open = policy.failures > 0 and policy.circuit() != "closed"
         summary = is_open, policy.paused, self.last_error_at, policy.failures > 0, len(policy.partitions)
         if summary != self._published:
             is_urgent, self._published = self._published is not None, summary

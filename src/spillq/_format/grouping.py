@@ -88,6 +88,8 @@ class GroupedChunk(SparseChunk):
     def first_other_than(self, excluded: Container[bytes], start: int) -> tuple[int, bytes] | None:
         """The number and the attrs of the first entry from `start` on whose attrs are not excluded."""
         seqs, low = self._source[0], self._source_index(max(start, self.start))
+        if start <= self.start and (attrs := self._attrs_at(low)) not in excluded:
+            return self.start, attrs
         for index in range(low, min(low + _NEARBY, len(seqs))):  # quicker than a look at every group
             if (attrs := self._attrs_at(index)) not in excluded and self.first_of(attrs, start) == seqs[
                 index

@@ -91,7 +91,8 @@ def take(state: State, lease: LeaseState, request: Request, expires_after: float
 
 def hand_out(state: State, lease: LeaseState, expires_after: float, start: Position = START) -> list[Chunk]:
     if lease.unsettled.chunks:
-        state.leases.set_expiry(lease, state.now + expires_after)
+        if expires_after < math.inf:
+            state.leases.set_expiry(lease, state.now + expires_after)
         state.read_ahead(start)
     return [chunk.view() for chunk in lease.unsettled.chunks]
 

@@ -3,7 +3,7 @@
 import heapq
 from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator
-from itertools import chain, count, islice
+from itertools import chain, count
 from operator import attrgetter
 
 from spillq._buffer.state.scans import Scans
@@ -135,8 +135,9 @@ class DiskTier:
     def first_unread(self, start: Position = START) -> tuple[SegmentState, int] | None:
         """The first entry from a position on that has to be read."""
         if self.unloaded.entries:
-            first = 0 if start is START else bisect_right(self.segments, start, key=end_of)
-            for segment in islice(self.segments, first, None):
+            segments = self.segments
+            is_in_first = start < end_of(segments[0])
+            for segment in segments if is_in_first else segments[bisect_right(segments, start, key=end_of) :]:
                 if span := segment.unread.first_from(start[1] if segment.run == start[0] else 0):
                     return segment, span[0]
         return None
@@ -145,7 +146,7 @@ class DiskTier:
         """The oldest chunk on offer that ends after a position, or the segment that has to be read first."""
         chunks, unread = self.cache.chunks, self.first_unread(start)
         chunk = None if not chunks else chunks[0] if start is START else self.cache.after(*start)
-        if unread and not (chunk and (chunk.run, chunk.end) <= (unread[0].run, unread[1])):
+        if unread and not (chunk is not None and (chunk.run, chunk.end) <= (unread[0].run, unread[1])):
             return unread[0]
         return chunk
 

@@ -69,7 +69,8 @@ class Log:
         run, seq = position
         if run is self.run and seq >= self.resident:
             return self.memory.first_ready(seq)
-        return self.disk.front(position) or self.memory.first_ready()
+        front = self.disk.front(position)
+        return self.memory.first_ready() if front is None else front
 
     def first_offered(self, position: Position, front: Chunk | SegmentState) -> Position:
         """Where the entries from a position on may begin, given what `front_from` says."""
