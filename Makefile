@@ -10,8 +10,10 @@ example: .venv/.base
 test: .venv/.test
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# It leaves out the simulations, and the slow tests of signals, web servers and other libraries' clients.
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -n 2 $(ARGS)
+	$(LOWEST)/bin/pytest -n 2 --ignore=tests/simulation --ignore=tests/clients \
+		$(foreach it,sigterm gunicorn web_servers,--ignore=tests/durability/test_$(it).py) $(ARGS)
 
 simulate: .venv/.test
 	$(BIN)/python -m tests.simulation --jobs 2 $(ARGS)

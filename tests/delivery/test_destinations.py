@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack
 from functools import partial
 
+import httpx
 import pytest
 
 from spillq import ConfigError, Forwarder, RetryBuffer
@@ -165,3 +166,22 @@ def test_a_log_handler_with_a_corrected_url_gets_the_backlog(url, got, tmp_path)
     log(BufferHandler(directory=tmp_path / "logs", url=url + "/down"), "kept").close()
     BufferHandler(directory=tmp_path / "logs", url=url + "/new").close()
     assert b"kept" in got("/new")
+
+
+class HttpxUser:
+    def __init__(self, url):
+        self.client = httpx.Client(base_url=url)
+
+    def send(self, batch):
+        return self.client.post("/", json=batch.payloads)
+
+
+@pytest.mark.parametrize(
+    "sender",
+    [lambda url, it: HttpSender(f"{url}/?token={it}"), lambda url, it: HttpxUser(f"{url}/{it}").send],
+)
+def test_a_token_in_the_query_and_the_url_of_a_client_tell_destinations_apart(open_buffer, url, sender):
+    with Forwarder(buffer := open_buffer(), sender(url, "a")):
+        Forwarder(buffer, sender(url, "a")).close()
+        with pytest.raises(ConfigError):
+            Forwarder(buffer, sender(url, "b"))

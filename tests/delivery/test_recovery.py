@@ -137,3 +137,22 @@ def test_batches_grow_back_after_an_outage_of_timeouts(buffer, clock, forward):
     receiver.answer, receiver.requests = lambda payloads: None, 0
     let_time_pass(forwarder, 35)
     assert receiver.got == list(range(10_000)) and receiver.requests < 30
+
+
+@pytest.mark.parametrize("good", [range(300, 303), range(40, 41), range(700, 705)])
+def test_repeated_searches_find_a_few_good_entries_in_a_refused_backlog(buffer, clock, forward, good):
+    buffer.push_many(range(1000))
+    receiver = Receiver(clock, lambda payloads: not all(it in good for it in payloads) and 400)
+    let_time_pass(forward(buffer, receiver), "1d")
+    assert sorted(receiver.got) == list(good)
+
+
+def test_a_buffer_that_is_full_of_refused_entries_lets_a_good_one_in(open_buffer, clock, forward):
+    buffer = open_buffer(clock=clock, max_entries=20, when_full="raise")
+    buffer.push_many(range(-20, 0))
+    forwarder = forward(buffer, receiver := Receiver(clock, lambda payloads: min(payloads) < 0 and 400))
+    let_time_pass(forwarder, "1h")
+    assert len(buffer.dead_letters) == 1
+    buffer.push(1)
+    let_time_pass(forwarder, "5m")
+    assert (receiver.got, len(buffer.dead_letters)) == ([1], 20)

@@ -90,7 +90,7 @@ class Claim:
     def _hold(self, directory: Path, lane: str) -> None:
         with traces_in(directory) as traces:
             if any(it.is_live() for it in rivals(traces, lane, self._destination)):
-                raise refusal(lane, "another process")
+                raise refusal(lane, "another process, perhaps one that was forked from this,")
             self._holds.append(Hold(directory, lane, self._destination, traces))
 
     def release(self) -> None:

@@ -31,7 +31,9 @@ class Destination(Struct, frozen=True):
     def at(cls, url: str, headers: Mapping[str, str]) -> Self:
         secrets = {(name, value) for name, value in headers.items() if _SECRET.search(name)}
         tenants = sorted(it for it in headers.items() if _TENANT.search(it[0]) and it not in secrets)
-        credentials = hash((*sorted(secrets), urlsplit(url).username, urlsplit(url).password))
+        parts = urlsplit(url)
+        secrets |= {pair for pair in parse_qsl(parts.query) if _SECRET.search(pair[0])}
+        credentials = hash((*sorted(secrets), parts.username, parts.password))
         return cls(url=_digest((_without_secrets(url), tenants)), credentials=credentials)
 
     @classmethod
@@ -90,6 +92,10 @@ def _held_by(send: object, function: Any) -> Iterator[object]:
 
 
 def _url_in(value: Any) -> str:
+    if type(base := inspect.getattr_static(value, "_base_url", None)).__module__.startswith(
+        ("httpx", "yarl")
+    ):
+        value = str(base)  # of an httpx or aiohttp client
     if type(value) is str and _URL.fullmatch(value):
         with suppress(ValueError):
             return Destination.at(value, {}).url

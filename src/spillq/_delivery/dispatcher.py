@@ -232,7 +232,7 @@ class Dispatcher:
             verdict = verdict if is_outage else verdict._replace(error=Unavailable())
         else:
             return
-        action = self.policy.failed(attempt, left, verdict, now)
+        action = self.policy.failed(attempt, left, verdict, now, is_full=self._consumer.refuses_entries)
         self._picker.note_failure(attempt.attrs)
         if action is Action.BURY:
             yield from self._consumer.dead_letter(lease, _cause_of(verdict))

@@ -80,6 +80,12 @@ class Consumer(Generic[T]):
     def can_persist(self) -> bool:
         return self._state.overflow.has_disk and not self._state.jobs.error
 
+    @property
+    def refuses_entries(self) -> bool:
+        """Whether pushes are refused until an entry leaves the queue, if only as a dead letter."""
+        state = self._state
+        return not state.may_drop and state.pending >= (state.settings.max_entries or math.inf)
+
     def is_drained(self) -> bool:
         state = self._state
         cannot_say = state.ownership.is_remote and state.jobs.error

@@ -239,7 +239,9 @@ class Policy:
             self._shared = Backoff(self._settings)
             self._bypasses.refill()
 
-    def failed(self, attempt: Attempt, left: Remainder, verdict: Verdict, now: float) -> Action:
+    def failed(
+        self, attempt: Attempt, left: Remainder, verdict: Verdict, now: float, *, is_full: bool = False
+    ) -> Action:
         error = verdict.error
         floor = START if self._settings.order == "oldest_first" else attempt.start
         partition = self._hold(attempt.attrs, floor, now)
@@ -265,7 +267,7 @@ class Policy:
         )
         search = partition.search
         plan = attempt.plan or Plan(search.floor, attempt.end, attempt.entries)
-        step = search.failed(plan, failure, now, may_believe=self._believed < FEW)
+        step = search.failed(plan, failure, now, may_believe=self._believed < FEW, is_full=is_full)
         if is_oversize:
             partition.oversize = left if left.entries > 1 else None
         if step is Next.WAIT:

@@ -9,7 +9,8 @@ The search follows up failures at once, and ends in a wait when it finds no evid
 The invariants:
 - Only an entry that fails alone is convicted.
 - Short of the sender's own word, it must have failed or been passed before a success, and nothing newer may
-  have failed since. Up to FEW refusals between two successes are believed without that.
+  have failed since. Up to FEW refusals between two successes are believed without that, and in a
+  buffer that is full, one more after each sweep.
 - Entries are overtaken only by a sweep, and every wait is followed by a try of the oldest that failed.
 """
 
@@ -29,6 +30,7 @@ _LONE_STRIKES = 5  # more for one entry, since a sweep overtakes it
 _FIRST_LOOK = 8  # the same for failures that look like an outage; then again after twice as many
 _SINGLE_STEPS = 16  # of a sweep, before it begins to skip entries
 _STRIDE_SHARE = 16  # a stride skips this part of what is left, as a strict receiver may refuse it later
+_GOLDEN = 0.618034
 _REGROWTH = 4
 _MOST_RANGES = 32
 _ANY_NUMBER = 1 << 30
@@ -117,9 +119,12 @@ class Evidence:
 
 
 class Sweep:
-    __slots__ = ("doubts", "end", "has_passed", "limit", "misses", "start")
+    __slots__ = ("_phase", "doubts", "end", "has_passed", "limit", "misses", "start")
 
-    def __init__(self, start: Position) -> None:
+    def __init__(self, start: Position, number: int = 0) -> None:
+        self._phase = (
+            number * _GOLDEN % 1
+        )  # so that each sweep tries entries between those of the earlier ones
         self.start = self.end = start  # of the entries that have failed
         self.limit = END  # the partition has no entry from here on
         self.misses = 0
@@ -132,8 +137,8 @@ class Sweep:
 
     def stride(self, chance: float) -> tuple[float, float]:
         """The most entries to skip: a number, and a share of those that are left."""
-        jitter = 1 - chance / 8  # so that the next sweep tries other entries
-        return 2.0 ** min(self.misses - _SINGLE_STEPS, 60) * jitter, jitter / _STRIDE_SHARE
+        jitter = 1 - chance / 8
+        return 2.0 ** min(self.misses - _SINGLE_STEPS - self._phase, 60) * jitter, jitter / _STRIDE_SHARE
 
 
 class Search:
@@ -160,7 +165,7 @@ class Search:
         self._ranges: list[Plan] = []  # to recheck, the last first
         self._has_kept = False  # entries before the floor need another recheck
         self._recheck_at = -math.inf
-        self._rounds = 0
+        self._rounds = self._vain_sweeps = self._given_way = 0
         self._is_rechecks_turn = False
 
     @property
@@ -245,6 +250,7 @@ class Search:
         elif plan.stop != END:  # the batch that failed is gone
             self._front = plan._replace(stop=END)
         elif sweep and sweep.has_passed and sweep.end > self.evidence.covers and self._blame < Blame.CERTAIN:
+            self._vain_sweeps += 1
             self._is_small |= sweep.misses <= FEW
             self._has_kept |= self.floor > START
             return self._wait()
@@ -256,7 +262,9 @@ class Search:
             )  # no other scan will look there
         return Next.GO_ON
 
-    def failed(self, plan: Plan, failure: Failure, now: float, *, may_believe: bool) -> Next:
+    def failed(
+        self, plan: Plan, failure: Failure, now: float, *, may_believe: bool, is_full: bool = False
+    ) -> Next:
         self._is_rechecks_turn, self._blame = not plan.is_recheck, failure.blame
         if plan.is_recheck:
             return self._recheck_failed(plan, failure, now)
@@ -265,6 +273,8 @@ class Search:
         if failure.end > self.evidence.covers:
             self.evidence.covers = START
         is_believed = may_believe and self._is_small and self.evidence.convicted < FEW
+        if is_full and self._given_way < self._vain_sweeps:  # or no entry could come in to give evidence
+            is_believed, self._given_way = True, self._vain_sweeps
         is_convicted = failure.entries == 1 and (
             failure.blame is Blame.CERTAIN
             or (failure.blame is Blame.LIKELY and (self._convicts(failure, now) or is_believed))
@@ -278,7 +288,7 @@ class Search:
         if failure.entries > 1:
             self._narrow(failure, (failure.entries + 1) // 2)
             return Next.GO_ON
-        sweep = self.sweep = self.sweep or Sweep(failure.start)
+        sweep = self.sweep = self.sweep or Sweep(failure.start, self._vain_sweeps)
         sweep.has_passed |= sweep.skips or not is_convicted
         sweep.end, sweep.misses = failure.end, sweep.misses + 1
         self._front = Plan(self.floor, END, 1)
