@@ -190,7 +190,7 @@ class Engine:
         try:
             until = next(steps)
         except StopIteration as stop:
-            if open_fast_path and not (self.postponed or any(self._waiters.values())):
+            if open_fast_path and not (self.postponed or (self._waiters and self._awaits_entries_or_room())):
                 self.fast_path.open(self.state)
             return Done(stop.value)
         except BaseException as error:
@@ -200,6 +200,10 @@ class Engine:
             self._end_turn(by_user=True)
         self._waiters.setdefault(self.state.wake_conditions(for_job=until is None), {})[waker] = None
         return until
+
+    def _awaits_entries_or_room(self) -> bool:
+        """Whether anybody has to hear of each push or pop. Those who wait for a job do not."""
+        return any(wakers for seen, wakers in self._waiters.items() if not isinstance(seen, int))
 
     def _begin_turn(self) -> None:
         state = self.state
