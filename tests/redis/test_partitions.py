@@ -26,8 +26,8 @@ def test_a_host_for_which_nothing_gets_through_leaves_most_of_the_backlog_to_oth
             producer.push_many([noise(number, 1000)] * 50, attrs={"tenant": "ab"[number % 2]})
             producer.flush()
     sick = host(server.url, clock=FakeClock())
-    with Forwarder(sick, ScriptedSender(then=Unavailable)) as forwarder:
-        let_time_pass(forwarder, 1)
+    with Forwarder(sick, ScriptedSender(then=Unavailable), random=lambda: 0.5) as forwarder:
+        let_time_pass(forwarder, 1)  # four failures at this jitter, and the fifth gives the backlog back
         assert len(sick) == 3000
         let_time_pass(forwarder, "4m")
         eventually(lambda: let_time_pass(forwarder, 1) or len(sick) < 1000)
