@@ -7,7 +7,9 @@ import threading
 import pytest
 
 from spillq import RetryBuffer
-from spillq._storage.lmdb import datafile
+from spillq._storage.lmdb import datafile, names
+from spillq._storage.lmdb.journal import read_journal
+from spillq.store import SegmentKey
 from spillq.testing import FakeClock
 from tests.durability.faults import Fault, damage
 from tests.durability.harness import SMALL, Child, die, fill, numbers, recover
@@ -40,7 +42,9 @@ class HeldUp:
         eventually(lambda: any(self._ends_with(path, wanted[-1]) for path in self.journal()))
 
     def _ends_with(self, path, number):
-        return (number + 1).to_bytes(8) in path.read_bytes()  # as a block's header begins
+        """A reader can see the start of a write before its end, so only intact blocks count."""
+        key = SegmentKey(names.parse_run(path.parent.name).id, False, int(path.stem[1:]))
+        return any(summary.end == number + 1 for summary, _ in read_journal(str(path.parent), key))
 
 
 @pytest.mark.parametrize("call", [FSYNC, COMMIT], ids=["fsync", "commit"])
