@@ -1,4 +1,4 @@
-"""Builds settings from keyword arguments, `SPILLQ_*` variables and a file, in that order of precedence."""
+"""Builds settings from keyword arguments, `SPILLQ_*` variables and files, in that order of precedence."""
 
 import io
 import os
@@ -18,6 +18,7 @@ ConfigSource = PathLike | Mapping[str, Any] | None
 
 TABLES: dict[str, type[Struct]] = {"buffer": BufferSettings, "forwarder": ForwarderSettings}
 PREFIX = "SPILLQ_"
+FILE_VARIABLE = "SPILLQ_CONFIG"
 ARGUMENT, DEFAULT = "argument", "default"
 
 _TIER = ("directory", "store")  # two ways to name one thing, so a layer that has either hides both below it
@@ -52,7 +53,9 @@ def values_of(given: Mapping[str, Given]) -> dict[str, Any]:
 def gather(source: ConfigSource, table: str, overrides: Mapping[str, Any]) -> dict[str, Given]:
     """Each setting that something gives, with where it came from."""
     arguments = {name: Given(value, ARGUMENT) for name, value in overrides.items()}
-    return _merge(_from_source(source, table), _from_variables(TABLES[table]), arguments)
+    return _merge(
+        _from_named_file(table), _from_source(source, table), _from_variables(TABLES[table]), arguments
+    )
 
 
 def variable_of(name: str) -> str:
@@ -90,6 +93,13 @@ def _from_variables(kind: type[Struct]) -> dict[str, Given]:
             checked(variable, text, rule.parse)
             given[name] = Given(text, variable)
     return given
+
+
+def _from_named_file(table: str) -> dict[str, Given]:
+    try:
+        return _from_source(os.environ.get(FILE_VARIABLE, "").strip() or None, table)
+    except ConfigError as error:
+        raise ConfigError(f"{FILE_VARIABLE}: {error}") from error.__cause__
 
 
 def _from_source(source: ConfigSource, table: str) -> dict[str, Given]:

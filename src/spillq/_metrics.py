@@ -42,7 +42,9 @@ FIGURES = {
     "failed_sends": Figure("Sends that failed, outages included.", counter=True),
     "pushed_entries": Figure("Entries pushed.", counter=True),
     "consumed_entries": Figure("Entries delivered or popped.", counter=True),
-    "refused_events": Figure("OTLP items that the receiver or the encoder refused.", counter=True),
+    "refused_events": Figure(
+        "OTLP items that the receiver, the encoder or the processor refused.", counter=True
+    ),
 }
 
 Sample = tuple[str, dict[str, str], float]

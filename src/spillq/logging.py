@@ -17,6 +17,7 @@ from spillq._delivery.destinations import Destination
 from spillq._delivery.outcomes import SENDING
 from spillq._forwarder_settings import ForwarderOptions, ForwarderSettings
 from spillq._inspect.side_lanes import own_lane
+from spillq._unheard import show_unheard_warnings
 
 __all__ = ["BufferHandler"]
 
@@ -69,6 +70,7 @@ class BufferHandler(logging.Handler):
         self._ignored = tuple(f"{name}." for name in ("spillq", *names))
         self._thread = _Thread()
         super().__init__(level)
+        show_unheard_warnings()
         for earlier in list(_outdated) if send and _is_reconfiguring() else ():
             give_up_lane(earlier)  # this may be its successor, with a corrected URL
         with ExitStack() as choice:
@@ -93,7 +95,6 @@ class BufferHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         thread = self._thread
         if thread.busy or SENDING.get() or f"{record.name}.".startswith(self._ignored):
-            self._pass_on(record)
             return
         thread.busy = True
         try:
@@ -106,17 +107,6 @@ class BufferHandler(logging.Handler):
             self.handleError(record)
         finally:
             thread.busy = False
-
-    def _pass_on(self, record: logging.LogRecord) -> None:
-        """Our own warnings, such as of drops, go to stderr if no other handler would show them."""
-        fallback = logging.lastResort
-        if f"{record.name}.".startswith("spillq.") and fallback and record.levelno >= fallback.level:
-            logger: logging.Logger | None = logging.getLogger(record.name)
-            while logger:
-                if not all(isinstance(it, BufferHandler | logging.NullHandler) for it in logger.handlers):
-                    return
-                logger = logger.parent if logger.propagate else None
-            fallback.handle(record)
 
     def to_payload(self, record: logging.LogRecord) -> Any:
         """What is stored for a record. Override it for another shape."""

@@ -7,6 +7,7 @@ import pytest
 
 from spillq import ConfigError, Forwarder, RetryBuffer
 from spillq._delivery.outcomes import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
+from spillq._delivery.outcomes import TimedOut
 from spillq.http import HttpSender, Response, general_rules, otlp_rules, remote_write_rules
 from tests.http.pages import examples, run_example
 from tests.http.server import Server, make_certificate
@@ -97,11 +98,13 @@ def test_a_body_limit_splits_batches(server):
         (general_rules, Unavailable, [302, 404, 429, 503]),
         (general_rules, DeliveryError, [500]),
         (general_rules, Rejected, [400, 422]),
-        (otlp_rules, Unavailable, [429, 502, 503, 504]),
+        (otlp_rules, Unavailable, [415, 429, 501, 502, 503, 507, 521]),
+        (otlp_rules, TimedOut, [408, 504]),
         (otlp_rules, Unauthorized, [301, 307, 401, 403, 404, 405]),
-        (otlp_rules, Rejected, [400, 408, 500, 501]),
+        (otlp_rules, Rejected, [400, 422]),
+        (otlp_rules, DeliveryError, [500]),
         (otlp_rules, BatchTooLarge, [413]),
-        (remote_write_rules, Unavailable, [429, 500, 501, 503]),
+        (remote_write_rules, Unavailable, [408, 429, 500, 501, 503]),
         (remote_write_rules, Unauthorized, [302, 401, 404, 415]),
         (remote_write_rules, Rejected, [400, 409]),
     ],

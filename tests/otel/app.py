@@ -1,5 +1,6 @@
-"""A program on the real SDK: `app.py spillq|stock LABEL COUNT SECONDS`, set up by OTEL_* variables.
+"""A program on the real SDK: `python -m tests.otel.app spillq|stock LABEL COUNT SECONDS`.
 
+OTEL_* variables set it up.
 It emits COUNT spans, log records and counter increments over SECONDS, says so, and ends when stdin does.
 """
 
@@ -8,12 +9,12 @@ import sys
 import time
 from importlib import import_module
 
-from opentelemetry.sdk.logs import LoggerProvider
-from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+from tests.otel.sdk import BatchLogRecordProcessor, LoggerProvider
 
 
 def exporter(maker, signal, module):

@@ -1,17 +1,32 @@
+from contextlib import contextmanager
+
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SpanExportResult
 
 from spillq.otel import BufferedSpanExporter
 from tests.http.server import plain_environment, server  # noqa: F401
 from tests.otel.receiver import PROTOCOLS, receiver_for
 
 
+@contextmanager
+def _named_by_variables(protocol, monkeypatch):
+    with receiver_for(protocol) as made:
+        for name, value in made.environment().items():
+            monkeypatch.setenv(name, value)
+        yield made
+
+
 @pytest.fixture(params=PROTOCOLS)
 def receiver(request, monkeypatch):
     """A receiver that is not started yet, and that the OTEL_* variables point at."""
-    with receiver_for(request.param) as made:
-        for name, value in made.environment().items():
-            monkeypatch.setenv(name, value)
+    with _named_by_variables(request.param, monkeypatch) as made:
+        yield made
+
+
+@pytest.fixture
+def http_receiver(monkeypatch):
+    with _named_by_variables("http/protobuf", monkeypatch) as made:
         yield made
 
 
@@ -29,6 +44,15 @@ def export_to(tmp_path):
     for exporter in opened:
         exporter.forwarder.pause()
         exporter.shutdown()
+
+
+def backlog(exporter, names, padding=0):
+    """Export each span by itself while nothing is sent."""
+    exporter.forwarder.pause()
+    for span in spans(*names, padding=padding):
+        assert exporter.export([span]) is SpanExportResult.SUCCESS
+    exporter.forwarder.resume()
+    return exporter
 
 
 def spans(*names, padding=0):

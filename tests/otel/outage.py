@@ -12,15 +12,15 @@ from pathlib import Path
 
 from tests.otel.receiver import PROTOCOLS, receiver_for
 
-APP = Path(__file__).with_name("app.py")
+ROOT = Path(__file__).parents[2]
 
 
 @contextmanager
 def running(maker, label, count, seconds, variables):
     """The program, once it has emitted everything."""
-    command = [sys.executable, APP, maker, label, str(count), str(seconds)]
+    command = [sys.executable, "-m", "tests.otel.app", maker, label, str(count), str(seconds)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=os.environ | variables, **pipes) as process:
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | variables, **pipes) as process:
         try:
             assert process.stdout.readline() == b"emitted\n"
             yield process

@@ -16,8 +16,6 @@ from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExp
 from opentelemetry.instrumentation.utils import is_instrumentation_enabled
 from opentelemetry.metrics import Observation
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
-from opentelemetry.sdk.logs import LoggerProvider
-from opentelemetry.sdk.logs.export import BatchLogRecordProcessor
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -28,23 +26,15 @@ from spillq import ConfigError, DropReason, RetryBuffer
 from spillq._delivery.outcomes import Blame, DeliveryError, TimedOut
 from spillq._inspect import inspect
 from spillq.otel import BufferedLogExporter, BufferedMetricExporter
-from spillq.otel._directory import default_directory
+from spillq.otel._directory import directory_name
 from spillq.otel._grpc import GrpcTransport
 from spillq.otel._options import Connection, Options
 from spillq.otel._signals import TRACES
 from tests.http.server import make_certificate, stored_bytes
-from tests.otel.conftest import spans
+from tests.otel.conftest import backlog, spans
 from tests.otel.receiver import PROTOCOLS, GrpcReceiver, HttpReceiver, receiver_for
+from tests.otel.sdk import BatchLogRecordProcessor, LoggerProvider
 from tests.support import allocated_bytes, drain, eventually
-
-
-def backlog(exporter, names, padding=0):
-    """Export each span by itself while nothing is sent."""
-    exporter.forwarder.pause()
-    for span in spans(*names, padding=padding):
-        assert exporter.export([span]) is SpanExportResult.SUCCESS
-    exporter.forwarder.resume()
-    return exporter
 
 
 def test_a_request_is_what_the_stock_encoder_makes(receiver, export_to):
@@ -169,20 +159,6 @@ def test_the_receivers_delay_is_kept_even_by_a_flush(protocol, answer, export_to
         assert not exporter.force_flush()
         assert exporter.forwarder.status().next_attempt_at > time.time() + 250
         assert (len(receiver.requests), len(exporter.buffer)) == (1, 1)
-
-
-def test_grpc_codes_follow_the_specification(export_to):
-    retried = ["CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"]
-    kept = ["UNAUTHENTICATED", "PERMISSION_DENIED", "NOT_FOUND", "UNIMPLEMENTED"]
-    final = ["UNKNOWN", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "INTERNAL"]
-    with GrpcReceiver().start() as receiver:
-        exporter = export_to(endpoint=receiver.url, protocol="grpc", auth_probe_interval=0.01)
-        for name in retried + kept + final:
-            receiver.script.append((grpc.StatusCode[name], "", ()))
-            exporter.export(spans(name))
-            assert exporter.forwarder.drain(20)
-    assert receiver.names() == retried + kept
-    assert [dead.status for dead in exporter.buffer.dead_letters] == final
 
 
 def test_a_grpc_code_is_only_a_hint():
@@ -433,17 +409,17 @@ def test_variables_beat_our_defaults_and_a_name_keeps_signals_apart(
     assert exporter.forwarder.settings.batch_bytes == 99
 
 
-def test_the_default_directory_is_one_folder_for_each_service(monkeypatch):
-    folders = {default_directory()}
+def test_the_default_directory_is_one_folder_for_each_service(tmp_path, monkeypatch):
+    folders = {directory_name()}
     for service in ("shop", "..", "../x", "a/b", "é" * 300, "é" * 301):
         monkeypatch.setenv("OTEL_SERVICE_NAME", service)
-        folders.add(default_directory())
+        folders.add(directory_name())
     monkeypatch.delenv("OTEL_SERVICE_NAME")
     monkeypatch.setattr("sys.orig_argv", ["python", "-u", "another.py"])
-    folders.add(default_directory())
+    folders.add(directory_name())
     assert len(folders) == 8
-    assert {folder.resolve().parent.name for folder in folders} == {"spillq"}
-    assert max(len(os.fsencode(folder.name)) for folder in folders) <= 255
+    assert {(tmp_path / folder).resolve().parent for folder in folders} == {tmp_path}
+    assert max(len(os.fsencode(folder)) for folder in folders) <= 255
 
 
 def test_a_credential_provider_supplies_the_session(server, export_to, tmp_path, monkeypatch):

@@ -3,24 +3,20 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import urllib3
 
-from spillq._inspect import inspect
 from tests.http.pages import examples, run_example
 from tests.otel import outage
+from tests.otel.programs import finished, orders, program, stored_events
 from tests.otel.receiver import HttpReceiver
+from tests.otel.sdk import for_this_sdk
 from tests.support import eventually
 
 PROMPT = dict.fromkeys(
     ["OTEL_BSP_SCHEDULE_DELAY", "OTEL_BLRP_SCHEDULE_DELAY", "OTEL_METRIC_EXPORT_INTERVAL"], "50"
 )
-
-
-def stored_events(directory):
-    return {lane.name: lane.events for lane in inspect(directory).lanes}
 
 
 def test_all_signals_survive_an_outage_and_a_kill(receiver, tmp_path):
@@ -53,23 +49,11 @@ def test_a_short_script_delivers_or_stores_everything_and_exits_promptly(receive
         assert stored_events(tmp_path) == {"traces": 20, "logs": 20, "metrics": 1}
 
 
-UNCHANGED_PROGRAM = """
-from opentelemetry import logs, metrics, trace
-with trace.get_tracer("app").start_as_current_span("auto"):
-    logs.get_logger("app").emit(body="auto")
-    metrics.get_meter("app").create_counter("auto").add(1)
-"""
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="XDG_STATE_HOME moves the state directory on Linux")
 def test_variables_alone_switch_it_on(receiver, tmp_path):
-    variables = {f"OTEL_{signal}_EXPORTER": "spillq" for signal in ("TRACES", "METRICS", "LOGS")}
-    command = [Path(sys.executable).with_name("opentelemetry-instrument"), sys.executable, "-c"]
     receiver.start()
-    subprocess.run(
-        [*command, UNCHANGED_PROGRAM], env=os.environ | variables | {"OTEL_SERVICE_NAME": "shop"}, check=True
-    )
-    assert outage.arrived(receiver, "auto") == (1, 1, 1)
+    finished(program("no code", "order()", None, OTEL_SERVICE_NAME="shop"))
+    assert orders(receiver) == (1, 1, 1)
     assert sorted(stored_events(tmp_path / "state/spillq/shop")) == ["logs", "metrics", "traces"]
 
 
@@ -126,5 +110,5 @@ def test_importing_spillq_loads_no_integration():
 @pytest.mark.parametrize("code", examples("opentelemetry.md"), ids=lambda code: str(len(code)))
 def test_the_documented_examples_deliver(code, tmp_path):
     with HttpReceiver().start() as receiver:
-        run_example(code, receiver.url, tmp_path)
+        run_example(for_this_sdk(code), receiver.url, tmp_path)
     assert receiver.spans() or (receiver.metrics() and receiver.logs())

@@ -9,6 +9,7 @@ from typing import Any
 from spillq import BufferSettings, EncryptionKeyError, RetryBuffer
 from spillq._buffer import Consumer
 from spillq._cli.output import Exit, Failure
+from spillq._config import resolve
 from spillq._format.report import decode_report
 from spillq._inspect.lanes import COMMAND_SECTION, newest_limits, survey
 from spillq._inspect.place import Place
@@ -32,9 +33,14 @@ def refuse_if_held(place: Place, lanes: Iterable[str]) -> None:
 def cipher_for(place: Place, lane: str, key_file: Path | None, *, required: bool = True) -> Cipher | None:
     with place.reading():
         needed = keys_needed(survey(place.store, lane))
+    key_file = _or_configured(key_file) if needed else None
     if needed and required and not key_file:
         raise EncryptionKeyError(f"lane {lane!r} is encrypted: give its key with --key-file")
-    return load_cipher(key_file, needed) if needed and key_file else None
+    return load_cipher(key_file, needed) if key_file else None
+
+
+def _or_configured(key_file: Path | None) -> Path | None:
+    return key_file or resolve(BufferSettings, {}).encryption_key_file
 
 
 @contextmanager
@@ -56,7 +62,7 @@ def borrowed_buffer(
         "max_entries": None,
         "max_age": None,
         "when_full": "raise",
-        "encryption_key_file": key_file if encrypted else None,
+        "encryption_key_file": _or_configured(key_file) if encrypted else None,
     }
     buffer: RetryBuffer[Any]
     with RetryBuffer(store=place.store, **harmless, **settings) as buffer:

@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,7 +10,7 @@ import click
 
 from spillq import BufferSettings, ConfigError
 from spillq._cli.output import Exit, Failure, safe
-from spillq._config import TABLES, ConfigSource, Given, gather
+from spillq._config import FILE_VARIABLE, TABLES, ConfigSource, Given, gather
 from spillq._inspect.place import Place
 from spillq._settings import checked, rules
 from spillq._units import parse_duration
@@ -74,7 +75,7 @@ key_option = click.option(
     help="The key of an encrypted store.",
 )
 config_option = click.option(
-    "--config", "-c", metavar="FILE", envvar="SPILLQ_CONFIG", help="A TOML file of settings."
+    "--config", "-c", metavar="FILE", help="A TOML file of settings, in place of the one in SPILLQ_CONFIG."
 )
 set_option = click.option(
     "--set",
@@ -88,6 +89,8 @@ set_option = click.option(
 
 def given_settings(config: ConfigSource, assignments: dict[str, str]) -> dict[str, dict[str, Given]]:
     """For each table, the settings that the file, the variables and `--set` give."""
+    if config and (named := os.environ.pop(FILE_VARIABLE, None)):  # or the buffer would read that file too
+        click.get_current_context().call_on_close(lambda: os.environ.update({FILE_VARIABLE: named}))
     forwarder = {name: text for name, text in assignments.items() if name in rules(TABLES["forwarder"])}
     buffer = {name: text for name, text in assignments.items() if name not in forwarder}
     return {"buffer": gather(config, "buffer", buffer), "forwarder": gather(config, "forwarder", forwarder)}

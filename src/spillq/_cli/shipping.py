@@ -84,7 +84,7 @@ def sender_for(url: str, headers: tuple[str, ...], labels: tuple[str, ...], **op
 
 
 class Account(Struct, kw_only=True):
-    location: str
+    location: str  # empty for a backlog in memory
     lane: str
     read: int = 0
     recovered: int = 0
@@ -103,11 +103,10 @@ def deliver_and_close(forwarder: Forwarder[Any], location: str, wait: float | No
     buffer.close()
     stats, status = buffer.stats(), forwarder.status()
     remaining = stats.memory_entries + stats.disk_entries + stats.leased_entries
-    store = overview_of(buffer).store
-    assert store
     try:  # the stats leave out what was handed to a server, and what could not be taken over
-        lane = summarize_lane(store, buffer.settings.name)
-        remaining = lane.entries if is_url(location) else max(remaining, lane.stranded_entries)
+        if store := overview_of(buffer).store:
+            lane = summarize_lane(store, buffer.settings.name)
+            remaining = lane.entries if is_url(location) else max(remaining, lane.stranded_entries)
     except (StoreError, OSError):
         remaining += stats.handed_over
     return Account(
@@ -147,7 +146,8 @@ def finish(account: Account, *, as_json: bool, on_request: bool = False, failed:
         where = f"{shlex.quote(account.location)} --lane {shlex.quote(account.lane)}"
         output.say(f"Delivered {count(account.delivered)}.")
         if account.dead_letters:
-            output.say(f"Rejected: {count(account.dead_letters)}. See `spillq dead list {where}`.")
+            hint = f" See `spillq dead list {where}`." if account.location else ""
+            output.say(f"Rejected: {count(account.dead_letters)}.{hint}")
         if account.dropped:
             output.say(f"Lost: {count(account.dropped)}.")
         if account.remaining:

@@ -43,6 +43,7 @@ class _ThreadState(threading.local):
 _buffers: dict[Buffer, None] = {}
 _wanted_by: set[Buffer] = set()
 _watched: "weakref.ref[object] | None" = None
+_needed_modules: tuple[str, ...] = ()
 _signalled_at = math.inf
 _heard = 0  # how often the handler has run
 _here = _ThreadState()
@@ -54,6 +55,12 @@ def register(buffer: Buffer, *, wanted: bool) -> None:
         _wanted_by.add(buffer)
     _here.has_tried = False
     watch()
+
+
+def let_finish(*prefixes: str) -> None:
+    """Name modules whose locks a stop needs, so that it waits a moment for the main thread to leave them."""
+    global _needed_modules
+    _needed_modules += prefixes
 
 
 def unregister(buffer: Buffer) -> None:
@@ -104,7 +111,7 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
             buffer.sync_soon()
     elif lifecycle.is_terminating():
         pass
-    elif _is_bad_moment(buffers):
+    elif _is_bad_moment(buffers, frame):
         try:
             start_bare_thread(partial(_send_again, _heard))
         except RuntimeError:
@@ -115,13 +122,19 @@ def _on_sigterm(number: int, frame: FrameType | None) -> None:
         _stop()
 
 
-def _is_bad_moment(buffers: list[Buffer]) -> bool:
+def _is_bad_moment(buffers: list[Buffer], frame: FrameType | None) -> bool:
     global _signalled_at
     _signalled_at = min(_signalled_at, time.monotonic())
     patient = time.monotonic() - _signalled_at < lifecycle.CALLBACK_PATIENCE
-    return locks.is_held_by_this_thread() or any(
-        buffer.is_interrupting() or (patient and buffer.is_calling_back()) for buffer in buffers
-    )
+    if locks.is_held_by_this_thread() or any(buffer.is_interrupting() for buffer in buffers):
+        return True
+    return patient and (any(buffer.is_calling_back() for buffer in buffers) or _is_in_needed_module(frame))
+
+
+def _is_in_needed_module(frame: FrameType | None) -> bool:
+    while frame and not str(frame.f_globals.get("__name__")).startswith(_needed_modules):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _send_again(heard: int) -> None:

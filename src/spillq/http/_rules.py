@@ -34,15 +34,21 @@ def general_rules(response: Response) -> DeliveryError | None:
 
 
 def otlp_rules(response: Response) -> DeliveryError | None:
-    """OTLP retries 429, 502, 503 and 504, and nothing else."""
-    return _by_specification(response, retry=response.status in (429, 502, 503, 504))
+    """OTLP would drop the data at most statuses, such as a proxy's 500. Here only the content is refused."""
+    return _setup_fault(response) or (None if 200 <= response.status < 300 else general_rules(response))
 
 
 def remote_write_rules(response: Response) -> DeliveryError | None:
-    """Prometheus remote write retries 429 and every 5xx."""
+    """Prometheus remote write retries 429 and every 5xx. A 408 is a proxy's time-out."""
     if response.status == 415:  # the receiver wants another version of the protocol
         return _error(Unauthorized, response, ": check the Content-Type and Content-Encoding headers")
-    return _by_specification(response, retry=response.status == 429 or response.status >= 500)
+    if (error := _setup_fault(response)) or 200 <= response.status < 300:
+        return error
+    if response.status in (408, 429) or response.status >= 500:
+        error = Unavailable(f"HTTP {response.status}", response.headers.get("retry-after"))
+        error.status, error.problem = response.status, _problem(response)
+        return error if response.status == 429 else as_hint(error)
+    return _error(BatchTooLarge if response.status == 413 else Rejected, response)
 
 
 def _bulk_rules(response: Response) -> DeliveryError | None:
@@ -55,18 +61,13 @@ def _line_rules(response: Response) -> DeliveryError | None:
     return general_rules(response) or (None if is_stored else _unexpected(response))
 
 
-def _by_specification(response: Response, *, retry: bool) -> DeliveryError | None:
-    status = response.status
-    if 200 <= status < 300:
+def _setup_fault(response: Response) -> DeliveryError | None:
+    """The specifications would drop the data, but it is good, and someone can put the set-up right."""
+    if 200 <= response.status < 300:
         return _login_page(response)
-    if retry:
-        error = Unavailable(f"HTTP {status}", response.headers.get("retry-after"))
-        error.status, error.problem = status, _problem(response)
-        return error if status == 429 else as_hint(error)
-    # The specifications would drop these too, but the fault is in the set-up and the data is good.
-    if status < 400 or status in _SETUP_FAULTS:
+    if response.status < 400 or response.status in _SETUP_FAULTS:
         return _error(Unauthorized, response, ": check the URL and the credentials")
-    return _error(BatchTooLarge if status == 413 else Rejected, response)
+    return None
 
 
 def _login_page(response: Response) -> DeliveryError | None:

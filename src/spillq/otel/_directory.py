@@ -1,24 +1,22 @@
-"""Where an exporter keeps its backlog when it is not told."""
+"""The name under which an exporter keeps its backlog in the state directory."""
 
 import hashlib
 import os
 import sys
-from pathlib import Path
 from urllib.parse import quote
 
-import platformdirs
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector
 
 _LONGEST_NAME = 200
 
 
-def default_directory() -> Path:
+def directory_name() -> str:
     service = str(OTELResourceDetector().detect().attributes.get(SERVICE_NAME, ""))
     # Unnamed programs must not share a directory: one would send the other's backlog to its own receiver.
     name = quote(service, safe="", errors="replace") or f"unknown_service-{_digest(_program())}"
     if len(name) > _LONGEST_NAME or not name.strip("."):
         name = f"{name[:_LONGEST_NAME]}-{_digest(service)}"
-    return platformdirs.user_state_path("spillq") / name
+    return name
 
 
 def _program() -> str:

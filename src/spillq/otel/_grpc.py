@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from google.rpc.error_details_pb2 import RetryInfo
 from google.rpc.status_pb2 import Status
 from grpc import StatusCode
 
-from spillq import BatchTooLarge, ConfigError, DeliveryError, Rejected, Unauthorized, Unavailable
+from spillq import BatchTooLarge, ConfigError, DeliveryError, Unauthorized, Unavailable
+from spillq._delivery.judging.codes import error_for_grpc_code
 from spillq._delivery.outcomes import TimedOut, as_hint, inferred
 from spillq.http._endpoint import tls_context
 from spillq.http._headers import masked_text
-from spillq.otel._options import Options
+from spillq.otel._options import Options, from_variables
 
 _RETRYABLE = {
     StatusCode.CANCELLED,
@@ -26,6 +28,7 @@ _RETRYABLE = {
     StatusCode.OUT_OF_RANGE,
     StatusCode.UNAVAILABLE,
     StatusCode.DATA_LOSS,
+    StatusCode.RESOURCE_EXHAUSTED,  # the Collector's memory limiter sends it with no RetryInfo
 }
 _SETUP_FAULTS = {
     StatusCode.UNAUTHENTICATED,
@@ -36,6 +39,8 @@ _SETUP_FAULTS = {
 _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 _CODES_VARIABLE = "OTEL_PYTHON_EXPORTER_OTLP_GRPC_RETRYABLE_ERROR_CODES"
 _NO_CONNECTION = re.compile(r"(?i)failed to connect|resolution failed|errors? resolving")
+_METADATA_NAME, _METADATA_VALUE = re.compile(r"[0-9a-z_.-]+"), re.compile(r"[ -~]*")
+_BYTES_PER_TIMEOUT = 1 << 20  # a call has one deadline, which has to allow for a slow link
 
 
 class _Link:
@@ -51,7 +56,7 @@ class GrpcTransport:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._method = f"/opentelemetry.proto.collector.{options.signal.service}/Export"
-        self._metadata = tuple(options.headers.items())
+        self._metadata = _checked_metadata(options.headers)
         self._retryable = _retryable_codes(options)
         url = urlsplit(options.endpoint)
         is_url = url.scheme in ("http", "https", "grpc", "grpcs", "tls") and url.netloc
@@ -86,7 +91,10 @@ class GrpcTransport:
         link.calls.add(token)
         try:
             call = link.channel.unary_unary(self._method)
-            answer: bytes = call(request, timeout=self._options.timeout, metadata=self._metadata)
+            timeout = self._options.timeout and self._options.timeout * (
+                1 + len(request) / _BYTES_PER_TIMEOUT
+            )
+            answer: bytes = call(request, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
             # gRPC would keep its peer and its certificates, and wait up to two minutes to reconnect.
             link.is_stale = True
@@ -101,21 +109,32 @@ class GrpcTransport:
         code, delay = error.code(), _retry_delay(error)
         details = masked_text(error.details() or "", self._metadata)
         reason, said = f"gRPC {code.name}", (code.name, details)
-        if code in self._retryable or (code is StatusCode.RESOURCE_EXHAUSTED and delay is not None):
+        general = error_for_grpc_code(*said)
+        is_throttled = code is StatusCode.RESOURCE_EXHAUSTED and delay is not None
+        if is_throttled or (code in self._retryable and not isinstance(general, BatchTooLarge)):
             is_slow = code is StatusCode.DEADLINE_EXCEEDED and delay is None
             outage = (TimedOut if is_slow else Unavailable)(f"{reason}: {details}", delay)
             outage.status, outage.problem = said
-            is_throttled = code is StatusCode.RESOURCE_EXHAUSTED
-            return outage if is_throttled or _NO_CONNECTION.search(details) else as_hint(outage)
+            return outage if _NO_CONNECTION.search(details) else as_hint(outage)
         if code in _SETUP_FAULTS:
             return inferred(Unauthorized, f"{reason}: check the endpoint and the credentials", *said)
-        if code is StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-            return inferred(BatchTooLarge, f"{reason}: {details}", *said)
-        return inferred(Rejected, reason, *said)
+        if code in (StatusCode.INTERNAL, StatusCode.UNKNOWN):  # as HTTP's 500
+            return inferred(DeliveryError, f"{reason}: {details}", *said)
+        return as_hint(general)
 
     def close(self) -> None:
         if link := self._links.pop(os.getpid(), None):
             link.channel.close()
+
+
+def _checked_metadata(headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    """gRPC would refuse every call, with a status that looks like the receiver's."""
+    for name, value in headers.items():
+        if not _METADATA_NAME.fullmatch(name):
+            raise ConfigError(f"gRPC cannot send the header {name}: a name may have letters, digits and _.-")
+        if not (name.endswith("-bin") or _METADATA_VALUE.fullmatch(value)):
+            raise ConfigError(f"gRPC cannot send the header {name}: its value must be printable ASCII")
+    return tuple(headers.items())
 
 
 def _is_insecure(options: Options, scheme: str) -> bool:
@@ -139,11 +158,14 @@ def _credentials(options: Options) -> Any:
 def _retryable_codes(options: Options) -> set[Any]:
     if options.given.retryable_error_codes:
         return set(options.given.retryable_error_codes)
-    names = os.environ.get(_CODES_VARIABLE, "").upper().replace(",", " ").split()
+    return from_variables([_CODES_VARIABLE], _codes, _RETRYABLE)
+
+
+def _codes(text: str) -> set[Any]:
     try:
-        return {StatusCode[name] for name in names} or _RETRYABLE
-    except KeyError as error:
-        raise ConfigError(f"{_CODES_VARIABLE} cannot hold {error}: expected names like UNAVAILABLE") from None
+        return {StatusCode[name] for name in text.upper().replace(",", " ").split()} or _RETRYABLE
+    except KeyError:
+        raise ValueError("expected names like UNAVAILABLE") from None
 
 
 def _retry_delay(error: Any) -> float | None:

@@ -1,10 +1,12 @@
 """The stock exporters' arguments and variables, read as they read them."""
 
+import logging
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from importlib.metadata import entry_points
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 from opentelemetry.util.re import parse_env_headers
@@ -16,10 +18,16 @@ from spillq.http._endpoint import Compression
 from spillq.http._headers import checked_headers
 from spillq.otel._signals import Signal
 
+T = TypeVar("T")
+
+logger = logging.getLogger("spillq")
+
 ProtocolName = Literal["http/protobuf", "grpc"]
 Headers = Mapping[str, str] | Iterable[tuple[str, str]] | str
 
 PREFIX = "OTEL_EXPORTER_OTLP_"
+_TIMEOUT, _LONGEST_TIMEOUT = 10.0, 120.0
+_MILLISECONDS_FROM = 1000
 _COMPRESSIONS: dict[str, Compression | None] = {
     "none": None,
     "nocompression": None,
@@ -61,13 +69,15 @@ class Options:
         elif given.headers:
             self.headers = {**self.headers, **dict(given.headers)}
         self.headers = checked_headers(self.headers)
-        timeout = given.timeout or self.variable("TIMEOUT") or 10
-        endless = timeout in (math.inf, "inf")
-        self.timeout = None if endless else checked("timeout", timeout, above_zero(parse_duration))
-        compression = (
-            self.variable("COMPRESSION") or "none" if given.compression is None else given.compression
-        )
-        self.compression = checked("compression", compression, _compression)
+        self.timeout: float | None = None
+        if not given.timeout:
+            self.timeout = self.parsed("TIMEOUT", _timeout, _TIMEOUT)
+        elif given.timeout not in (math.inf, "inf"):
+            self.timeout = checked("timeout", given.timeout, above_zero(parse_duration))
+        if given.compression is None:
+            self.compression = self.parsed("COMPRESSION", _compression, None)
+        else:
+            self.compression = checked("compression", given.compression, _compression)
         self.ca_file = given.certificate_file or self.variable("CERTIFICATE")
         self.key_file = given.client_key_file or self.variable("CLIENT_KEY")
         self.certificate_file = given.client_certificate_file or self.variable("CLIENT_CERTIFICATE")
@@ -75,8 +85,14 @@ class Options:
     def variable(self, name: str) -> str | None:
         return self._own_variable(name) or os.environ.get(PREFIX + name, "").strip() or None
 
+    def parsed(self, name: str, parse: Callable[[str], T], default: T) -> T:
+        return from_variables((self._own_name(name), PREFIX + name), parse, default)
+
     def _own_variable(self, name: str) -> str | None:
-        return os.environ.get(f"{PREFIX}{self.signal.name.upper()}_{name}", "").strip() or None
+        return os.environ.get(self._own_name(name), "").strip() or None
+
+    def _own_name(self, name: str) -> str:
+        return f"{PREFIX}{self.signal.name.upper()}_{name}"
 
     def _protocol(self) -> str:
         """The stock exporters are one class for each protocol, so their arguments may say which is meant."""
@@ -87,9 +103,10 @@ class Options:
             protocol = "grpc"
         if not protocol and (given.session or str(given.endpoint).endswith(f"/v1/{self.signal.name}")):
             protocol = "http/protobuf"
-        if not (protocol := protocol or self.variable("PROTOCOL")):
+        if not protocol:
             endpoint = given.endpoint or self.variable("ENDPOINT") or ""
-            protocol = "grpc" if endpoint.rstrip("/").endswith(":4317") else "http/protobuf"
+            by_port = "grpc" if endpoint.rstrip("/").endswith(":4317") else "http/protobuf"
+            protocol = self.parsed("PROTOCOL", _protocol, by_port)
         checked("protocol", protocol, one_of(ProtocolName))
         return protocol
 
@@ -111,6 +128,32 @@ class Options:
                     return entry.load()()
                 raise ConfigError(f"{variable} cannot be {name!r}: no such provider is installed")
         return None
+
+
+def from_variables(variables: Iterable[str], parse: Callable[[str], T], default: T) -> T:
+    """The first that is set, in any letter case. As the specification says, an unknown value is ignored."""
+    for variable in variables:
+        if text := os.environ.get(variable, "").strip():
+            try:
+                return parse(text.lower())
+            except ValueError as error:
+                logger.warning("%s cannot be %r, and is ignored: %s", variable, text, error)
+    return default
+
+
+def _protocol(text: str) -> str:
+    if text == "http/json":  # the general variable may say gRPC, which this endpoint does not speak
+        logger.warning("http/json is not supported, so http/protobuf is used")
+        return "http/protobuf"
+    return str(one_of(ProtocolName)(text))
+
+
+def _timeout(text: str) -> float:
+    """The specification counts milliseconds, and the Python SDK seconds. Zero means no limit."""
+    with suppress(ValueError):
+        if (number := float(text)) >= _MILLISECONDS_FROM:
+            return min(number / 1000, _LONGEST_TIMEOUT)
+    return min(parse_duration(text) or math.inf, _LONGEST_TIMEOUT)
 
 
 def _compression(value: object) -> Compression | None:

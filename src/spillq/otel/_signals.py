@@ -5,9 +5,9 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
-from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from opentelemetry.proto.collector.logs.v1 import logs_service_pb2
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 
 _DATA_POINTS = "data_points"  # one level further down, under whichever kind of data a metric has
 
@@ -17,7 +17,9 @@ class Signal(NamedTuple):
     items: str
     service: str
     levels: tuple[str, ...]  # the repeated fields from a request down to its items
+    request: Any
     response: Any
+    may_merge: bool = True
 
     def refusal(self, answer: bytes) -> tuple[int, str]:
         """How many items a successful answer refuses, and its message."""
@@ -42,6 +44,13 @@ class Signal(NamedTuple):
         elif items:
             yield data, items
 
+    def split(self, data: bytes, most_bytes: int) -> list[bytes]:
+        """As `pieces`, for a request that is already encoded."""
+        try:
+            return [piece for piece, _ in self.pieces(self.request.FromString(data), most_bytes, None)]
+        except DecodeError:  # something else was pushed to the lane
+            return [data]
+
     def _halves(self, request: Any) -> tuple[Any, Any]:
         halves = left, right = request, deepcopy(request)
         for level in self.levels:
@@ -65,19 +74,23 @@ TRACES = Signal(
     "spans",
     "trace.v1.TraceService",
     ("resource_spans", "scope_spans", "spans"),
-    ExportTraceServiceResponse,
+    trace_service_pb2.ExportTraceServiceRequest,
+    trace_service_pb2.ExportTraceServiceResponse,
 )
 METRICS = Signal(
     "metrics",
     "data points",
     "metrics.v1.MetricsService",
     ("resource_metrics", "scope_metrics", "metrics", _DATA_POINTS),
-    ExportMetricsServiceResponse,
+    metrics_service_pb2.ExportMetricsServiceRequest,
+    metrics_service_pb2.ExportMetricsServiceResponse,
+    may_merge=False,  # a series would repeat within a request, which Google Cloud Monitoring refuses
 )
 LOGS = Signal(
     "logs",
     "log records",
     "logs.v1.LogsService",
     ("resource_logs", "scope_logs", "log_records"),
-    ExportLogsServiceResponse,
+    logs_service_pb2.ExportLogsServiceRequest,
+    logs_service_pb2.ExportLogsServiceResponse,
 )

@@ -8,11 +8,11 @@ from msgspec.structs import asdict
 from spillq import ConfigError
 from spillq._cli import output
 from spillq._cli.options import config_option, given_settings, json_option, set_option
-from spillq._config import ARGUMENT, DEFAULT, TABLES, foreign_variables, settings_from
+from spillq._config import ARGUMENT, DEFAULT, FILE_VARIABLE, TABLES, foreign_variables, settings_from
 from spillq._settings import redact, show_setting
 from spillq._units import format_size
 
-_OUR_OTHER_VARIABLES = ("SPILLQ_CONFIG", "SPILLQ_URL", "SPILLQ_HEADERS")
+_OUR_OTHER_VARIABLES = (FILE_VARIABLE, "SPILLQ_URL", "SPILLQ_HEADERS")
 
 
 @click.command("config")

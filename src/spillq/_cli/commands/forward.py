@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,10 @@ from spillq._cli.options import (
 )
 from spillq._cli.shipping import deliver_and_close, endpoint_options, finish, sender_for
 from spillq._cli.stopping import Stop
-from spillq._config import Given, settings_from, values_of
+from spillq._config import Given, resolve, settings_from, values_of
 from spillq._delivery.destinations import Destination
 from spillq._format.report import decode_report
+from spillq._home import open_at_home
 from spillq._inspect.lanes import newest_limits, summarize_lane, survey
 from spillq._inspect.place import Place
 from spillq._inspect.side_lanes import own_lane, side_lane, warn_of_stranded
@@ -78,25 +79,37 @@ def command(
     pairs = [(name, str(it)) for name, it in named.items() if it is not None]
     given = given_settings(config, once_each("the setting", (*assignments.items(), *pairs)))
     sender, files = sender_for(**endpoint), files or ("-",)
-    options = _buffer_options(given["buffer"], endpoint["url"], at_rest=all(map(is_at_rest, files)))
+    options = _buffer_options(given["buffer"], at_rest=all(map(is_at_rest, files)))
     destination = Destination.of(sender, settings_from(ForwarderSettings, given["forwarder"]).destination)
-    is_named = "name" in given["buffer"]
-    with Stop(grace) as stop, sender, _opened(options, destination, is_named=is_named) as buffer:
+    with Stop(grace) as stop, sender, ExitStack() as closing:
+        buffer = _open(closing, options, endpoint["url"], destination)
         forwarder = Forwarder(buffer, sender, **values_of(given["forwarder"]))
         complete = push_files(buffer, files, stop)
-        location = buffer.settings.store or str(buffer.settings.directory)
+        location = buffer.settings.store or str(buffer.settings.directory or "")
         account = deliver_and_close(forwarder, location, wait, stop)
     finish(account, as_json=as_json, on_request=bool(stop), failed=not complete)
 
 
-def _buffer_options(given: dict[str, Given], url: str, *, at_rest: bool) -> dict[str, Any]:
-    settings = settings_from(BufferSettings, given)
-    options = values_of(given)
-    if not settings.directory and not settings.store:
-        options = _own_place(url, options)
-    if at_rest:  # a file can wait for room, which the program behind a pipe may not be able to
-        options.setdefault("when_full", "block")
-    return {"name": settings.name} | options
+def _buffer_options(given: dict[str, Given], *, at_rest: bool) -> dict[str, Any]:
+    settings_from(BufferSettings, given)  # so that a mistake is found before anything is read
+    # A file can wait for room, which the program behind a pipe may not be able to.
+    return ({"when_full": "block"} if at_rest else {}) | values_of(given)
+
+
+def _open(
+    closing: ExitStack, options: dict[str, Any], url: str, destination: Destination
+) -> RetryBuffer[bytes]:
+    def on_disk(placed: dict[str, Any]) -> RetryBuffer[bytes]:
+        return closing.enter_context(_opened(placed, destination, is_named="name" in options))
+
+    settings = resolve(BufferSettings, options)
+    if settings.directory or settings.store:
+        return on_disk({"name": settings.name} | options)
+    return open_at_home(
+        "forward",
+        lambda directory: on_disk(_own_place(directory, url, options)),
+        lambda: closing.enter_context(RetryBuffer.in_memory(**options)),
+    )
 
 
 @contextmanager
@@ -140,11 +153,8 @@ def _has_backlog(place: Place, lane: str) -> bool:
         return bool(summarize_lane(place.store, lane).entries)
 
 
-def _own_place(url: str, options: dict[str, Any]) -> dict[str, Any]:
+def _own_place(directory: Path, url: str, options: dict[str, Any]) -> dict[str, Any]:
     """With no place chosen, each URL has its own lane, so that no line goes to another's endpoint."""
-    from platformdirs import user_state_path
-
-    directory = user_state_path("spillq") / "forward"
     lane = options.get("name") or hashlib.sha256(os.fsencode(url)).hexdigest()[:12]
     with suppress(SpillqError):
         warn_of_stranded(directory, [name for name in Place(directory).lanes() if name != lane])

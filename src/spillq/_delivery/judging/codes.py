@@ -23,6 +23,9 @@ _GRPC = by_name(
     (Rejected, "INVALID_ARGUMENT"),
     (DeliveryError, "ALREADY_EXISTS FAILED_PRECONDITION OUT_OF_RANGE"),
 )
+_GRPC_TOO_LARGE = re.compile(
+    "larger than max|exceeds maximum size|message length too large"
+)  # Go and C, Java, Rust
 _MQTT = by_name(
     (Unavailable, "AGAIN NO_CONN CONN_REFUSED TLS QUEUE_SIZE"),
     (Interrupted, "CONN_LOST KEEPALIVE PROTOCOL ERRNO"),
@@ -65,7 +68,7 @@ def error_for_enum(member: Enum) -> DeliveryError | None:
     if names_success(member):
         return None
     if package == "grpc":
-        return _for_grpc(name, None)
+        return error_for_grpc_code(name, None)
     if package == "paho":
         return inferred(_MQTT.get(name.removeprefix("MQTT_ERR_"), DeliveryError), reason, name)
     return DeliveryError(reason) if _FAILURE.search(name.upper()) else None
@@ -80,11 +83,15 @@ def error_for_grpc_call(call: Any) -> DeliveryError | None:
     if hasattr(call, "done") and not call.done():  # `code()` would wait
         return Unavailable("send returned a gRPC call that nobody waited for")
     name = call.code().name
-    return None if name == "OK" else _for_grpc(name, call.details() if hasattr(call, "details") else None)
+    return (
+        None
+        if name == "OK"
+        else error_for_grpc_code(name, call.details() if hasattr(call, "details") else None)
+    )
 
 
-def _for_grpc(name: str, details: str | None) -> DeliveryError:
-    too_large = name == "RESOURCE_EXHAUSTED" and "larger than max" in (details or "")
+def error_for_grpc_code(name: str, details: str | None) -> DeliveryError:
+    too_large = name in ("RESOURCE_EXHAUSTED", "OUT_OF_RANGE") and _GRPC_TOO_LARGE.search(details or "")
     kind = BatchTooLarge if too_large else _GRPC.get(name, Interrupted)
     reason = f"gRPC {name}: {details}" if details and kind is not Rejected else f"gRPC {name}"
     return inferred(kind, reason, name, details)
