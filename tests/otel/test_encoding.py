@@ -1,6 +1,7 @@
 """Our encoders against the installed SDK's, on seeded random items. A failure names its seed."""
 
 import enum
+import functools
 import logging
 import math
 import random
@@ -8,7 +9,8 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from decimal import Decimal
-from types import MappingProxyType, SimpleNamespace
+from itertools import product
+from types import FunctionType, MappingProxyType, SimpleNamespace
 
 import pytest
 from opentelemetry.attributes import BoundedAttributes
@@ -34,7 +36,7 @@ except ImportError:  # before SDK 1.46
     from opentelemetry.exporter.otlp.proto.common._log_encoder import encode_logs as sdk_logs
     from opentelemetry.sdk._logs import ReadableLogRecord
 
-SEEDS = range(300)
+SEEDS = range(400)
 RESOURCE = Resource({"service.name": "shop"})
 SCOPE = InstrumentationScope("shop")
 CONTEXT = SpanContext(1, 2, False)
@@ -474,17 +476,18 @@ SECRET = {"password": "secret"}
 HIDDEN = {"password": "***"}
 
 
-def secret_span(kind=ReadableSpan, attributes=SECRET):
+def secret_span(kind=ReadableSpan):
     events = BoundedList.from_seq(None, [Event("secret", SECRET, 1)])
-    return kind("secret", CONTEXT, None, RESOURCE, BoundedAttributes(None, attributes), events)
+    links = BoundedList.from_seq(None, [Link(CONTEXT, SECRET)])
+    return kind("secret", CONTEXT, None, RESOURCE, BoundedAttributes(None, SECRET), events, links)
 
 
 class RedactingSubclass(ReadableSpan):
-    name, attributes, events = "hidden", HIDDEN, ()
+    name, attributes, events, links = "hidden", HIDDEN, (), ()
 
 
 class RedactingWrapper:
-    name, attributes, events = "hidden", HIDDEN, ()
+    name, attributes, events, links = "hidden", HIDDEN, (), ()
 
     def __init__(self, inner):
         self._inner = inner
@@ -493,13 +496,43 @@ class RedactingWrapper:
         return getattr(self._inner, name)
 
 
-def test_a_span_is_what_its_public_properties_say(monkeypatch):
+def test_a_span_is_what_its_public_properties_say():
     expected = sdk_spans([span("hidden", attributes=HIDDEN)])
     assert_encodes(encode_spans, [secret_span(RedactingSubclass)], expected)
     assert_encodes(encode_spans, [RedactingWrapper(secret_span())], expected)
-    for name in ("name", "attributes", "events"):
-        monkeypatch.setattr(ReadableSpan, name, getattr(RedactingSubclass, name))
-    assert_encodes(encode_spans, [secret_span()], expected)
+
+
+@pytest.mark.parametrize("name", ["attributes", "events", "links"])
+def test_a_patch_of_the_sdks_own_class_is_obeyed(name, monkeypatch):
+    unpatched = sdk_spans([secret_span()])
+
+    @functools.wraps(getattr(ReadableSpan, name).fget)
+    def redact(self):
+        return getattr(RedactingSubclass, name) if self._attributes and self._events and self._links else None
+
+    monkeypatch.setattr(ReadableSpan, name, property(redact))
+    assert sdk_spans([secret_span()]) != unpatched
+    assert_encodes(encode_spans, [secret_span()], sdk_spans([secret_span()]))
+
+
+@pytest.mark.parametrize("field", ["_attributes", "_events", "_links", "_dq"])
+def test_an_sdk_that_renames_a_private_field_costs_nothing(field, monkeypatch):
+    expected = sdk_spans([secret_span()])
+    for kind in (ReadableSpan, BoundedList):
+        for member in vars(kind).values():
+            if isinstance(function := getattr(member, "fget", member), FunctionType):
+                names = tuple("_renamed" if name == field else name for name in function.__code__.co_names)
+                monkeypatch.setattr(function, "__code__", function.__code__.replace(co_names=names))
+    made = secret_span()
+    assert hasattr(made, "_renamed") or hasattr(BoundedList(1), "_renamed")
+    assert_encodes(encode_spans, [made], expected)
+
+
+def test_nothing_of_one_item_shows_in_the_next_with_the_same_keys():
+    values = ["text", 1, True, 1.0, b"bytes", [1, 2], [], {"a": 1}, {}, [1, SURROGATE], 2**64]
+    values += [None] * SDK_KEEPS_NONE
+    spans = [span(attributes={"a": each, "b": 0}) for pair in product(values, repeat=2) for each in pair]
+    assert_encodes(encode_spans, spans, sdk_spans(spans))
 
 
 def test_attributes_are_what_their_items_say():

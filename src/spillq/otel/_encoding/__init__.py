@@ -3,8 +3,8 @@
 The requests equal those of the SDK's newest encoders. Those build each message apart and copy it into its
 parent, at every level; these add an empty message where it belongs and fill it there.
 
-An item that cannot be encoded is left out whole and reported to `refuse`. Items are read through their public
-properties, so what a subclass or a wrapper hides stays hidden. Nothing is kept between calls or logged.
+An item that cannot be encoded is left out whole and reported to `refuse`. An item is what its public
+properties say, so what a subclass or a wrapper hides stays hidden. Nothing is logged, or kept between calls.
 """
 
 from spillq.otel._encoding.groups import Refuse

@@ -6,29 +6,29 @@ from typing import Any
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from spillq.otel._encoding.values import fill_attributes
+from spillq.otel._encoding.attributes import Forms
 
 Refuse = Callable[[int, Exception], None]
 """Is told how many spans, log records or data points were left out, and why."""
 
-Fill = Callable[[Any, Any], None]
+Fill = Callable[[Any, Any, Forms], None]
 """Fills an empty message from one of the SDK's objects."""
 
-ITEM_DEPTH = 3
+ITEM_DEPTH = 3  # below the request, a resource and a scope
 
 
-def fill_resource(group: Any, resource: Resource) -> None:
+def fill_resource(group: Any, resource: Resource, forms: Forms) -> None:
     group.resource.SetInParent()
-    fill_attributes(group.resource.attributes, resource.attributes, 2)
+    forms.start(group.resource, resource.attributes, 2)
     group.schema_url = resource.schema_url or ""
 
 
-def fill_scope(group: Any, scope: InstrumentationScope | None) -> None:
+def fill_scope(group: Any, scope: InstrumentationScope | None, forms: Forms) -> None:
     group.scope.SetInParent()
     if scope is not None:
+        forms.start(group.scope, scope.attributes, 3)
         group.scope.name = scope.name or ""
         group.scope.version = scope.version or ""
-        fill_attributes(group.scope.attributes, scope.attributes, 3)
         group.schema_url = scope.schema_url or ""
 
 
@@ -40,19 +40,21 @@ def fill_groups(
     `fields` are the repeated fields that lead from one of `resources` to its items.
     """
     scopes_field, items_field = fields
+    forms = Forms()
     groups: dict[Resource, tuple[Any, dict[InstrumentationScope | None, Any]]] = {}
 
     def add_with_groups(item: Any, resource: Resource, scope: InstrumentationScope | None) -> Any:
         """Add the item and the groups that it lacks, or nothing at all. Returns the items of its group."""
-        old_scopes, by_scope = groups.get(resource) or (None, {})
-        scopes: Any = old_scopes
+        found: tuple[Any, dict[Any, Any]] = groups.get(resource) or (None, {})
+        old_scopes, by_scope = found
+        scopes = old_scopes
         messages = old_messages = by_scope.get(scope)
         try:
             if scopes is None:
-                scopes = getattr(_add(resources, fill_resource, resource), scopes_field)
+                scopes = getattr(_add(resources, fill_resource, resource, forms), scopes_field)
             if messages is None:
-                messages = getattr(_add(scopes, fill_scope, scope), items_field)
-            _add(messages, fill, item)
+                messages = getattr(_add(scopes, fill_scope, scope, forms), items_field)
+            _add(messages, fill, item, forms)
         except Exception:
             if scopes is not old_scopes:
                 del resources[-1]
@@ -73,17 +75,17 @@ def fill_groups(
             resource, scope = item.resource, item.instrumentation_scope
             identity = id(resource), id(scope)
             if entry := known.get(identity):
-                _add(entry[0], fill, item)
+                _add(entry[0], fill, item, forms)
             else:
                 known[identity] = add_with_groups(item, resource, scope or None), resource, scope
         except Exception as error:
             refuse(1, error)
 
 
-def _add(messages: Any, fill: Fill, source: object) -> Any:
+def _add(messages: Any, fill: Fill, source: object, forms: Forms) -> Any:
     message = messages.add()
     try:
-        fill(message, source)
+        fill(message, source, forms)
     except Exception:
         del messages[-1]
         raise

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
+from spillq.otel._encoding.attributes import Forms
 from spillq.otel._encoding.groups import ITEM_DEPTH, Refuse, fill_groups
-from spillq.otel._encoding.values import fill_attributes, fill_value
+from spillq.otel._encoding.values import fill_value
 
 if TYPE_CHECKING:  # before SDK 1.46 the module has another name
     from opentelemetry.sdk.logs import ReadableLogRecord
@@ -19,8 +20,9 @@ def encode_logs(records: Iterable["ReadableLogRecord"], refuse: Refuse) -> Expor
     return request
 
 
-def _fill_record(message: LogRecord, readable: "ReadableLogRecord") -> None:
+def _fill_record(message: LogRecord, readable: "ReadableLogRecord", forms: Forms) -> None:
     record = readable.log_record
+    forms.start(message, record.attributes, ITEM_DEPTH)
     message.time_unix_nano = record.timestamp or 0
     message.observed_time_unix_nano = record.observed_timestamp or 0
     if trace_id := record.trace_id:
@@ -38,6 +40,5 @@ def _fill_record(message: LogRecord, readable: "ReadableLogRecord") -> None:
     if event_name := record.event_name:
         message.event_name = event_name
     fill_value(message.body, record.body, ITEM_DEPTH + 1)
-    fill_attributes(message.attributes, record.attributes, ITEM_DEPTH)
     if dropped := readable.dropped_attributes:
         message.dropped_attributes_count = dropped

@@ -20,8 +20,8 @@ from opentelemetry.sdk.metrics.export import (
     Sum,
 )
 
-from spillq.otel._encoding.groups import ITEM_DEPTH, Fill, Refuse, fill_resource, fill_scope
-from spillq.otel._encoding.values import fill_attributes
+from spillq.otel._encoding.attributes import Forms
+from spillq.otel._encoding.groups import ITEM_DEPTH, Refuse, fill_resource, fill_scope
 
 _POINT_DEPTH = ITEM_DEPTH + 2  # below the metric, and its kind of data
 
@@ -33,30 +33,83 @@ def encode_metrics(data: MetricsData, refuse: Refuse) -> ExportMetricsServiceReq
     except Exception as error:
         refuse(1, error)
     else:
-        _add_groups(request.resource_metrics, groups, _fill_resource_metrics, refuse)
+        walk = _Walk(refuse)
+        walk.add_groups(request.resource_metrics, groups, walk.fill_resource)
     return request
 
 
-def _add_groups(
-    messages: Any, groups: Iterable[Any], fill: Callable[[Any, Any, Refuse], bool], refuse: Refuse
-) -> bool:
-    """Add resources, scopes or metrics. This and `fill` return False if they had to refuse everything."""
-    lost = False
-    for group in groups:
-        try:
-            kept = fill(messages.add(), group, refuse)
-        except Exception as error:
-            kept = False
-            _refuse_all(group, error, refuse)
-        if not kept:
-            del messages[-1]
-            lost = True
-    return bool(messages) or not lost
+class _Walk:
+    """Goes down from the resources to the data points. A step returns False if it refused all it had."""
 
+    def __init__(self, refuse: Refuse) -> None:
+        self._refuse = refuse
+        self._forms = Forms()
 
-def _refuse_all(group: object, error: Exception, refuse: Refuse) -> None:
-    if count := _count_points(group):
-        refuse(count, error)
+    def add_groups(self, messages: Any, groups: Iterable[Any], fill: Callable[[Any, Any], bool]) -> bool:
+        lost = False
+        for group in groups:
+            try:
+                kept = fill(messages.add(), group)
+            except Exception as error:
+                kept = False
+                self._refuse_all(group, error)
+            if not kept:
+                del messages[-1]
+                lost = True
+        return bool(messages) or not lost
+
+    def fill_resource(self, message: otlp.ResourceMetrics, group: ResourceMetrics) -> bool:
+        fill_resource(message, group.resource, self._forms)
+        return self.add_groups(message.scope_metrics, group.scope_metrics, self._fill_scope)
+
+    def _fill_scope(self, message: otlp.ScopeMetrics, group: ScopeMetrics) -> bool:
+        fill_scope(message, group.scope, self._forms)
+        return self.add_groups(message.metrics, group.metrics, self._fill_metric)
+
+    def _fill_metric(self, message: otlp.Metric, metric: Metric) -> bool:
+        message.name = metric.name or ""
+        message.description = metric.description or ""
+        message.unit = metric.unit or ""
+        data: Any = metric.data
+        body: Any
+        fill: Callable[[Any, Any], None]
+        if isinstance(data, Gauge):
+            body, fill = message.gauge, _fill_number  # the SDK sends no start time for a gauge
+        elif isinstance(data, Sum):
+            body, fill = message.sum, _fill_sum_point
+        elif isinstance(data, Histogram):
+            body, fill = message.histogram, _fill_histogram_point
+        elif isinstance(data, ExponentialHistogram):
+            body, fill = message.exponential_histogram, _fill_exponential_point
+        else:
+            self._refuse_all(metric, TypeError(f"OTLP has no metric of type {type(data).__name__}"))
+            return True  # the SDK sends its name
+        if not data.data_points:
+            return True
+        if isinstance(data, Sum):
+            body.is_monotonic = data.is_monotonic
+        if not isinstance(data, Gauge):
+            body.aggregation_temporality = data.aggregation_temporality
+        return self._add_points(body.data_points, data.data_points, fill)
+
+    def _add_points(self, messages: Any, points: Iterable[Any], fill: Callable[[Any, Any], None]) -> bool:
+        add, forms = messages.add, self._forms
+        for point in points:
+            message = add()
+            try:
+                forms.start(message, point.attributes, _POINT_DEPTH)
+                message.time_unix_nano = point.time_unix_nano or 0
+                fill(message, point)
+                for exemplar in point.exemplars:
+                    _fill_exemplar(message.exemplars.add(), exemplar, forms)
+            except Exception as error:
+                del messages[-1]
+                self._refuse(1, error)
+        return bool(messages)
+
+    def _refuse_all(self, group: object, error: Exception) -> None:
+        if count := _count_points(group):
+            self._refuse(count, error)
 
 
 def _count_points(group: Any) -> int:
@@ -67,58 +120,6 @@ def _count_points(group: Any) -> int:
         return len(group.data.data_points)
     except Exception:
         return 1  # whatever it is, its loss must show
-
-
-def _fill_resource_metrics(message: otlp.ResourceMetrics, group: ResourceMetrics, refuse: Refuse) -> bool:
-    fill_resource(message, group.resource)
-    return _add_groups(message.scope_metrics, group.scope_metrics, _fill_scope_metrics, refuse)
-
-
-def _fill_scope_metrics(message: otlp.ScopeMetrics, group: ScopeMetrics, refuse: Refuse) -> bool:
-    fill_scope(message, group.scope)
-    return _add_groups(message.metrics, group.metrics, _fill_metric, refuse)
-
-
-def _fill_metric(message: otlp.Metric, metric: Metric, refuse: Refuse) -> bool:
-    message.name = metric.name or ""
-    message.description = metric.description or ""
-    message.unit = metric.unit or ""
-    data: Any = metric.data
-    if not isinstance(data, Gauge | Sum | Histogram | ExponentialHistogram):
-        _refuse_all(metric, TypeError(f"OTLP has no metric of type {type(data).__name__}"), refuse)
-        return True  # the SDK sends its name
-    if not data.data_points:
-        return True
-    body: Any
-    fill: Fill
-    if isinstance(data, Gauge):
-        body, fill = message.gauge, _fill_number
-    else:
-        if isinstance(data, Sum):
-            body, fill = message.sum, _fill_sum_point
-            body.is_monotonic = data.is_monotonic
-        elif isinstance(data, Histogram):
-            body, fill = message.histogram, _fill_histogram_point
-        else:
-            body, fill = message.exponential_histogram, _fill_exponential_point
-        body.aggregation_temporality = data.aggregation_temporality
-    return _add_points(body.data_points, data.data_points, fill, refuse)
-
-
-def _add_points(messages: Any, points: Iterable[Any], fill: Fill, refuse: Refuse) -> bool:
-    add = messages.add
-    for point in points:
-        message = add()
-        try:
-            message.time_unix_nano = point.time_unix_nano or 0
-            fill(message, point)
-            fill_attributes(message.attributes, point.attributes, _POINT_DEPTH)
-            for exemplar in point.exemplars:
-                _fill_exemplar(message.exemplars.add(), exemplar)
-        except Exception as error:
-            del messages[-1]
-            refuse(1, error)
-    return bool(messages)
 
 
 def _fill_number(message: otlp.NumberDataPoint | otlp.Exemplar, point: NumberDataPoint | Exemplar) -> None:
@@ -169,10 +170,10 @@ def _fill_distribution(
         message.max = point.max
 
 
-def _fill_exemplar(message: otlp.Exemplar, exemplar: Exemplar) -> None:
+def _fill_exemplar(message: otlp.Exemplar, exemplar: Exemplar, forms: Forms) -> None:
+    forms.start(message, exemplar.filtered_attributes, _POINT_DEPTH + 1, "filtered_attributes")
     message.time_unix_nano = exemplar.time_unix_nano or 0
     _fill_number(message, exemplar)
     if exemplar.trace_id is not None and exemplar.span_id is not None:
         message.trace_id = exemplar.trace_id.to_bytes(16)
         message.span_id = exemplar.span_id.to_bytes(8)
-    fill_attributes(message.filtered_attributes, exemplar.filtered_attributes, _POINT_DEPTH + 1)
