@@ -17,6 +17,7 @@ SUITES = [
     "features",
     "delivery",
     "partitions",
+    "otel",
     "exporters",
     "redis_store",
     "cli",

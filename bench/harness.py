@@ -48,21 +48,24 @@ class Comparison:
 class Stopwatch:
     """Adds up the time spent in its `with` blocks, so that setting up and checking are left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.seconds = 0.0
+        self._clock = clock
 
     def __enter__(self) -> None:
-        self._started = time.perf_counter()
+        self._started = self._clock()
 
     def __exit__(self, *_: object) -> None:
-        self.seconds += time.perf_counter() - self._started
+        self.seconds += self._clock() - self._started
 
 
 Contender = Callable[[Path, Stopwatch], int]
 """Does the work once in an empty directory, checks the outcome, and returns how many items it handled."""
 
 
-def rates(contenders: dict[str, Contender], rounds: int = ROUNDS) -> dict[str, float]:
+def rates(
+    contenders: dict[str, Contender], rounds: int = ROUNDS, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """Median items a second. Contenders take turns, so that a slow spell of the machine hits them all."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -70,7 +73,7 @@ def rates(contenders: dict[str, Contender], rounds: int = ROUNDS) -> dict[str, f
             directory = Path(tempfile.mkdtemp(prefix="spillq-bench-"))
             try:
                 gc.collect()
-                watch = Stopwatch()
+                watch = Stopwatch(clock)
                 samples[name].append(contender(directory, watch) / watch.seconds)
             finally:
                 shutil.rmtree(directory, ignore_errors=True)
