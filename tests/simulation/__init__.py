@@ -4,6 +4,7 @@
     python -m tests.simulation --first 17 --seeds 1 --steps 100
 
 The driver, which has no threads and opens no buffer:
+    command     the options and the summary, which the delivery simulation shares
     scenario    a seed's settings, and payloads that say which entry they are
     walk        chooses the steps
     world       carries a step out, waits until all is still, and shows it to the oracle
