@@ -73,9 +73,8 @@ def _refile(listed: ChunkList, placed: Placed) -> None:
 
 def _repair_log(state: State, log: Log, leased: list[Chunk], placed: Placed) -> None:
     memory = log.memory
-    memory.tail.reweigh()
+    memory.tail.reweigh()  # first, since the count goes on from its sums
     log.count_appended(state.now)  # fast pushes
-    memory.tail.reweigh()
     memory.close_tail()
     for listed in (memory.ready, memory.delayed, log.disk.cache):
         _refile(listed, placed)
