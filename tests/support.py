@@ -2,6 +2,7 @@
 
 import os
 import random
+import socket
 import time
 from pathlib import Path
 
@@ -31,6 +32,16 @@ def eventually(condition, timeout=20.0):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.002)
     return value
+
+
+def free_port():
+    """A port for another program to listen on. For a minute, the kernel gives it to nobody who asks for any.
+
+    That is because a connection to it is left in TIME_WAIT, which a server overrides with SO_REUSEADDR.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return listener.getsockname()[1]
 
 
 def allocated_bytes(directory):

@@ -16,8 +16,7 @@ import psycopg
 import pytest
 import urllib3
 
-from tests.prometheus.programs import free_port
-from tests.support import eventually
+from tests.support import eventually, free_port
 
 
 def find(program, package):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import socket
 import struct
 import subprocess
 import time
@@ -11,17 +10,12 @@ from contextlib import contextmanager
 import pytest
 import urllib3
 
-from tests.support import eventually
+from tests.support import eventually, free_port  # noqa: F401 - for those who start one
 
 needs_prometheus = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")),
     reason="needs the prometheus and promtool programs (Debian: apt-get install prometheus)",
 )
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def answers(url):

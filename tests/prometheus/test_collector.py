@@ -13,8 +13,8 @@ from spillq._inspect import inspect
 from spillq._metrics import FIGURES
 from spillq.prometheus import BufferCollector
 from tests.http.pages import DOCS, examples, run_example
-from tests.prometheus.programs import free_port, needs_prometheus, prometheus
-from tests.support import eventually
+from tests.prometheus.programs import needs_prometheus, prometheus
+from tests.support import eventually, free_port
 
 
 def total(collector, name, **labels):

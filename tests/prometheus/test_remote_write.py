@@ -2,8 +2,8 @@ import time
 
 from spillq import Forwarder
 from spillq.http import HttpSender
-from tests.prometheus.programs import free_port, needs_prometheus, prometheus, write_request
-from tests.support import eventually
+from tests.prometheus.programs import needs_prometheus, prometheus, write_request
+from tests.support import eventually, free_port
 
 
 @needs_prometheus

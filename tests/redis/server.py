@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import socket
 import subprocess
 import time
 
@@ -10,14 +9,10 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.support import free_port
+
 PROGRAM = shutil.which("redis-server") or shutil.which("valkey-server")
 MISSING = "redis-server is not installed (on Debian: apt-get install redis-server)"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class RedisServer:

@@ -12,9 +12,8 @@ import redis.asyncio
 
 from spillq import ConfigError, RetryBuffer, StoreError
 from spillq.redis import RedisStore
-from tests.redis.server import free_port
 from tests.redis.support import numbered
-from tests.support import drain, eventually
+from tests.support import drain, eventually, free_port
 
 SECRET = "hunter2secret"
 
