@@ -1,11 +1,28 @@
+import gc
 import os
 from contextlib import ExitStack
 
+import hypothesis
 import pytest
 
 from spillq import RetryBuffer
 from spillq.testing import FakeClock
 from tests.volume import Volume
+
+hypothesis.settings.register_profile(
+    "steady",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("steady")
+
+
+def pytest_collection_finish():
+    """A full garbage collection of all that the tests import would stop every thread for a long while."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

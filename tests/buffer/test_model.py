@@ -289,8 +289,5 @@ TestBufferMachine = BufferMachine.TestCase
 TestBufferMachine.settings = settings(
     max_examples=int(os.environ.get("MODEL_EXAMPLES", 80)),
     stateful_step_count=60,
-    derandomize=True,
-    deadline=None,
-    database=None,
     suppress_health_check=list(HealthCheck),
 )

@@ -75,7 +75,7 @@ SCALARS = KEYS | st.floats(allow_nan=False) | st.datetimes(timezones=st.just(UTC
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=12)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(max_examples=200)
 @given(VALUES.filter(lambda value: value is not None))
 def test_any_msgpack_value_comes_back_equal(value):
     with RetryBuffer.in_memory() as buffer:

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from spillq._cli import feeding
@@ -41,7 +41,6 @@ def log(tmp_path):
     return write
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.lists(st.sampled_from([b"\n", b"\r", b"a", b"\xff"])).map(b"".join)), st.integers(1, 50))
 def test_lines_do_not_depend_on_how_the_input_arrives(reads, longest):
     *whole, last = b"".join(reads).replace(b"\r\n", b"\n").split(b"\n")

@@ -2,7 +2,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from spillq import ConfigError, RetryBuffer
@@ -61,7 +61,6 @@ def test_a_bad_or_ambiguous_value_is_refused_with_its_cause(name, value, cause):
         RetryBuffer.in_memory(**{name: value})
 
 
-@settings(derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 1 << 50), st.floats(0, 1e9))
 def test_a_shown_setting_reads_back_equal(size, seconds):
     assert parse_size(show_setting("max_disk_bytes", size)) == size
