@@ -87,6 +87,7 @@ async def test_close_cancels_a_hung_send_and_keeps_its_batch():
     assert cancelled.is_set()
     assert (await future).outcome == "unsent"
     assert [(entry.state, entry.attempts) async for entry in buffer.entries()] == [("queued", 0)]
+    await buffer.close()
 
 
 async def test_a_cancellation_inside_send_is_only_a_failure(clock):
@@ -143,6 +144,7 @@ def test_a_send_that_swallows_the_forwarders_cancellation_is_not_acked(how, unca
     buffer.push(1)
     asyncio.run(main())
     assert [(entry.payload, entry.attempts) for entry in buffer.entries()] == [(1, 0)]
+    buffer.close()
 
 
 async def test_a_send_that_swallows_its_own_tasks_cancellation_is_repeated(clock):

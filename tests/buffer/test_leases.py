@@ -17,8 +17,9 @@ def buffer(request, open_buffer, clock):
     buffer.push_many(list("abcde"))
     if request.param == "disk":
         buffer.flush()
-    yield buffer
-    assert_balanced(buffer)
+    with buffer:
+        yield buffer
+        assert_balanced(buffer)
 
 
 def test_leaving_a_block_acks_and_an_exception_releases(buffer):

@@ -37,6 +37,7 @@ def test_every_loss_is_counted_everywhere(caplog, clock):
     buffer.stats()
     assert [record.levelno for record in caplog.records] == [logging.WARNING] * 2
     assert "899 entries" in caplog.messages[1]
+    buffer.close()
 
 
 def test_a_callback_may_raise_and_may_use_the_buffer():
@@ -45,10 +46,10 @@ def test_a_callback_may_raise_and_may_use_the_buffer():
         buffer.push(b"about a drop")
         raise RuntimeError
 
-    buffer = RetryBuffer.in_memory(max_memory_bytes=1000, on_drop=on_drop)
-    for _ in range(50):
-        buffer.push(b"x")
-    assert assert_balanced(buffer).pushed > 50
+    with RetryBuffer.in_memory(max_memory_bytes=1000, on_drop=on_drop) as buffer:
+        for _ in range(50):
+            buffer.push(b"x")
+        assert assert_balanced(buffer).pushed > 50
 
 
 @pytest.mark.parametrize("sync_interval", [None, 0, 1])

@@ -149,6 +149,7 @@ def test_a_loss_is_reported_until_a_batch_gets_through(clock, forward):
     forwarder = forward(buffer, lambda batch: lost.append(batch.lost) or sender(batch), batch_entries=1)
     let_time_pass(forwarder, 1)
     assert lost == [Totals(2, 6, 4), Totals(2, 6, 4), Totals(), Totals(1, 3, 2)]
+    buffer.close()
 
 
 def test_entries_that_the_codec_rejects_do_not_stop_delivery(forward):
