@@ -65,6 +65,7 @@ def test_restarts_in_an_outage_add_up_and_leave_no_more_files(open_buffer, clock
     for number in range(1, 13):  # enough for runs to be merged
         with open_buffer(clock=clock, max_entries=10 * number) as buffer:
             with Forwarder(buffer, ScriptedSender(then=Unavailable()), linger=0) as forwarder:
+                let_time_pass(forwarder, 0)  # or the oldest may be leased, and so safe from the limit
                 buffer.push_many([b"12345"] * 11)
                 let_time_pass(forwarder, "2s")
             assert buffer.stats().dropped_entries == 1

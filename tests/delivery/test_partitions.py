@@ -60,10 +60,12 @@ def test_interleaved_tenants_get_full_batches_in_order(open_buffer, forward, ten
 @pytest.mark.parametrize("down", ["a", ""])
 def test_the_others_do_not_notice_a_tenant_that_fails(open_buffer, clock, forward, error, down):
     buffer = open_buffer(clock=clock, max_memory_bytes="256KiB")
-    forwarder, expected = forward(buffer, receiver := Tenants(**{down: error})), defaultdict(list)
+    forwarder, receiver, expected = None, Tenants(**{down: error}), defaultdict(list)
     for start in range(0, 12_000, 2000):
         for tenant, numbers in push_mixed(buffer, [down, "b", "c"], range(start, start + 2000)).items():
             expected[tenant] += numbers
+        # Not sooner: a failure before any other tenant is in sight costs all of them one step of back-off.
+        forwarder = forwarder or forward(buffer, receiver)
         let_time_pass(forwarder, 0)
         assert receiver.got == {"b": expected["b"], "c": expected["c"]}
         let_time_pass(forwarder, 60)

@@ -75,12 +75,22 @@ def test_racing_successors_share_out_the_backlog_without_repeats(tmp_path):
     for buffer in [producer(directory, range(n, n + 10)) for n in range(0, 120, 10)]:
         buffer.close()
 
+    def found():
+        return [int(word) for path in tmp_path.glob("got-*") for word in path.read_text().split()]
+
     def succeed(index):
-        (tmp_path / f"got-{index}").write_text(" ".join(map(str, recover(directory)[0])))
+        """None leaves early, since one that has yet to pop hands what it took over to the others."""
+
+        def take():
+            file.write(b"".join(b"%d " % number for number in numbers(drain(buffer))))
+            return len(found()) >= 120
+
+        with RetryBuffer(directory) as buffer, open(tmp_path / f"got-{index}", "wb", buffering=0) as file:
+            eventually(take)
+            assert len(buffer) == assert_balanced(buffer).dead_entries == 0
 
     assert [child.wait() for child in [Child(succeed, index) for index in range(4)]] == [0] * 4
-    found = [int(word) for path in tmp_path.glob("got-*") for word in path.read_text().split()]
-    assert sorted(found) == list(range(120))
+    assert sorted(found()) == list(range(120))
 
 
 def test_a_second_open_in_one_process_gets_a_run_of_its_own(open_buffer, tmp_path):

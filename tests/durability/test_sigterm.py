@@ -78,9 +78,10 @@ def test_every_push_that_returned_is_kept(tmp_path, threads):
             for number in numbers:
                 buffer.push(payload(number))
                 os.write(returned, b"%d " % number)
+                if number == 0:
+                    os.write(1, b"\\n")
         for _ in range({threads}):
             threading.Thread(target=produce).start()
-        print(flush=True)
         produce()
     """
     assert terminated(tmp_path, source, 0.1) == (-signal.SIGTERM, "")
