@@ -86,7 +86,8 @@ def test_each_phase_of_a_request_fails_in_its_own_way(client):
         assert judged(post, f"http://127.0.0.1:{port}", 20) == "Unavailable"
     with socket.create_server(("127.0.0.1", 0), backlog=0) as listener, ExitStack() as waiting:
         address = listener.getsockname()
-        assert judged(post, f"http://127.0.0.1:{address[1]}", 0.05) == "TimedOut"
+        timeout = 1 if client == "aiohttp" else 0.05  # its timer can beat a connection that has been made
+        assert judged(post, f"http://127.0.0.1:{address[1]}", timeout) == "TimedOut"
         for _ in range(4):  # once its queue is full, a listener ignores those who connect
             other = waiting.enter_context(socket.socket())
             other.setblocking(False)

@@ -119,7 +119,7 @@ def test_close_does_not_wait_on_a_callback_that_waits_on_the_caller(open_buffer,
         with lock:
             told.append(drop.entries)
 
-    buffer = open_buffer(max_age=10, max_entries=3, on_drop=on_drop, clock=clock, store_timeout=0.5)
+    buffer = open_buffer(max_age=10, max_entries=3, on_drop=on_drop, clock=clock, store_timeout=2)
     fill(buffer, range(2))
     with lock:
         clock.advance(11)

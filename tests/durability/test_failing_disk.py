@@ -17,6 +17,7 @@ from spillq._storage.lmdb.store import LmdbSession
 from spillq.testing import FakeClock
 from tests.durability.faults import Fault
 from tests.durability.harness import (
+    PATIENCE,
     SMALL,
     Child,
     data_files,
@@ -251,6 +252,11 @@ def hang(monkeypatch):
     answer.set()
 
 
+def set_timeout(buffer, seconds):
+    """A short one is only for while the disk hangs, since a real disk can be slow too."""
+    buffer._engine.state.jobs._store_timeout = seconds
+
+
 def test_a_hung_disk_fails_after_the_timeout_and_is_used_again_when_it_answers(open_buffer, hang, tmp_path):
     buffer = open_buffer(store_timeout=0.5, **SMALL)
     hang.on = True
@@ -260,14 +266,16 @@ def test_a_hung_disk_fails_after_the_timeout_and_is_used_again_when_it_answers(o
     assert stats.dropped["spill_failed"].entries > 200
     hang.end()
     eventually(lambda: buffer.stats().store_error is None)
+    set_timeout(buffer, PATIENCE)
     buffer.close()
     assert recover(tmp_path / "buffer")[0] == list(range(buffer.stats().dropped_entries, 300))
 
 
 def test_a_hung_disk_holds_up_neither_lease_nor_close(open_buffer, hang):
-    buffer = open_buffer(store_timeout=1)
+    buffer = open_buffer()
     fill(buffer, range(5))
     buffer.flush()
+    set_timeout(buffer, 1)
     hang.on = True
     assert not buffer.lease()
     fill(buffer, range(5, 8))

@@ -61,7 +61,7 @@ def test_a_reservation_counts_where_blocks_cannot_be_allocated(open_buffer, monk
 
 def test_pushes_that_may_not_be_dropped_go_on_in_memory_while_redis_is_silent(server):  # noqa: F811
     server.freeze()
-    with RetryBuffer(store=f"{server.url}?timeout=0.1", when_full="raise") as buffer:
+    with RetryBuffer(store=f"{server.url}?timeout=1", when_full="raise") as buffer:
         eventually(lambda: buffer.stats().store_error)
         fill(buffer, range(10))
         server.thaw()

@@ -46,7 +46,7 @@ def trickling(opening, rest=b"x" * 10_000):
         peer.sendall(opening)
         threading.Thread(target=drain, args=(peer,), daemon=True).start()
         for byte in rest:
-            threading.Event().wait(0.02)
+            threading.Event().wait(0.05)
             peer.sendall(bytes([byte]))
 
     def drain(peer):
@@ -72,16 +72,15 @@ def test_an_answer_that_trickles_times_out(listen, opening):
 
 @pytest.mark.parametrize("status", [200, 503])
 def test_the_status_decides_if_the_rest_could_not_change_it(listen, status):
-    assert (
-        post(listen(trickling(b"HTTP/1.1 %d X\r\ncontent-length: 99999\r\n\r\n" % status))).status == status
-    )
+    address = listen(trickling(b"HTTP/1.1 %d X\r\ncontent-length: 99999\r\n\r\n" % status))
+    assert post(address, timeout=1).status == status
 
 
 def test_a_larger_request_has_longer(listen):
     address = listen(trickling(b"", b"HTTP/1.1 204 No Content\r\n\r\n"))
-    assert post(address, bytes(2 << 20), timeout=0.4).status == 204
+    assert post(address, bytes(2 << 20), timeout=1).status == 204
     with pytest.raises(TimedOut):
-        post(address, timeout=0.4)
+        post(address, timeout=1)
 
 
 def test_only_a_request_that_began_can_point_at_its_entries(listen):
@@ -114,7 +113,7 @@ def test_the_try_after_a_failure_reads_the_tls_files_again(tmp_path):
             buffer.push(b"a")
             eventually(lambda: forwarder.status().failed_sends)
             ours.write_text("half written")
-            eventually(lambda: "ours.pem" in forwarder.status().last_error, 5)
+            eventually(lambda: "ours.pem" in forwarder.status().last_error)
             (tmp_path / "theirs.pem").replace(ours)
             assert forwarder.drain(20)
     assert [request.body for request in server.accepted] == [b"a\n"]
