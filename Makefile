@@ -1,19 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
+INSTALL := pip install --quiet $(PIP_OPTIONS)
+PYTEST := pytest -n 2 --dist worksteal
 
-.PHONY: example test test-lowest simulate simulate-delivery lint package bench
+# Many container images set it, and then each process that a test starts compiles spillq again.
+unexport PYTHONDONTWRITEBYTECODE
+
+# Slow tests of spillq's own rules, or of other programs. The rest cover every dependency.
+NEWEST_ONLY := simulation clients \
+	$(patsubst %,buffer/test_%.py,limits model partition_model threads) \
+	$(patsubst %,delivery/test_%.py,partitions processes recovery table) \
+	$(patsubst %,durability/test_%.py,exit gunicorn interrupts kills restarts sharing sigterm web_servers)
+
+.PHONY: example test test-lowest simulate simulate-delivery lint package programs before-tests bench
 
 example: .venv/.base
 	$(BIN)/python docs/examples/agent.py $(ARGS)
 
 test: .venv/.test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
-# It leaves out the simulations, and the slow tests of signals, web servers and other libraries' clients.
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -n 2 --ignore=tests/simulation --ignore=tests/clients \
-		$(foreach it,sigterm gunicorn web_servers,--ignore=tests/durability/test_$(it).py) $(ARGS)
+	$(LOWEST)/bin/$(PYTEST) $(addprefix --ignore=tests/,$(NEWEST_ONLY)) $(ARGS)
 
 simulate: .venv/.test
 	$(BIN)/python -m tests.simulation --jobs 2 $(ARGS)
@@ -21,7 +30,7 @@ simulate: .venv/.test
 simulate-delivery: .venv/.test
 	$(BIN)/python -m tests.simulation.delivery --jobs 2 $(ARGS)
 
-lint: .venv/.test .venv/.lint
+lint: .venv/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -30,6 +39,12 @@ lint: .venv/.test .venv/.lint
 package:
 	PYTHON=$(PYTHON) .ci/check-package
 
+programs:
+	.ci/install-programs
+
+# These can run side by side.
+before-tests: programs lint package $(LOWEST)/.installed
+
 bench: .venv/.bench
 	$(BIN)/python -m bench $(ARGS)
 
@@ -37,18 +52,22 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/$(INSTALL) --editable .
 	touch $@
 
+.venv/.lint: pyproject.toml | $(BIN)/python
+	$(BIN)/$(INSTALL) --editable ".[lint,test]"
+	touch $@ .venv/.test
+
 .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/$(INSTALL) --editable ".[$*]"
 	touch $@
 
 # urllib3 is pinned last: botocore excludes 2.2.0, and pip would try every botocore back to 2018.
-$(LOWEST)/.installed: pyproject.toml .ci/lowest.py
+$(LOWEST)/.installed: pyproject.toml .ci/lowest.py | $(BIN)/python
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(PYTHON) .ci/lowest.py >$(LOWEST)/pins.txt
 	grep -v '^urllib3==' $(LOWEST)/pins.txt >$(LOWEST)/constraints.txt
-	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable ".[test]"
-	$(LOWEST)/bin/pip install --quiet --no-deps --requirement $(LOWEST)/pins.txt
+	$(LOWEST)/bin/$(INSTALL) --constraint $(LOWEST)/constraints.txt --editable ".[test]"
+	$(LOWEST)/bin/$(INSTALL) --no-deps --requirement $(LOWEST)/pins.txt
 	touch $@
