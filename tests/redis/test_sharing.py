@@ -91,9 +91,7 @@ def test_a_waiting_lease_gets_what_is_handed_over_long_after(server, host):
     clock.advance(3600)
     producer.push(b"late")
     producer.flush()
-    eventually(
-        lambda: consumer.stats().recovered or clock.advance(1)
-    )  # then stop, or the claim lapses
+    eventually(lambda: consumer.stats().recovered or clock.advance(1))  # then stop, or the claim lapses
     eventually(lambda: leases)
     assert leases[0].payloads == [b"late"]
     assert consumer.stats().recovered == 1
