@@ -35,7 +35,7 @@ def test_the_promises_hold_when_faults_combine():
 
 @pytest.mark.parametrize("kind", BROKEN)
 def test_the_oracle_catches_a_broken_buffer(kind):
-    first = {"memory-grew": 7, "lost-at-kill": 30}.get(kind, 1)  # seeds that show it soon
+    first = {"memory-grew": 7, "lost-at-kill": 62}.get(kind, 1)  # seeds that show it soon
     done = simulate(f"--broken={kind}", f"--until={kind}", f"--first={first}", "--seeds=150")
     assert done.returncode == 1
     assert f"\n  {kind}: " in done.stdout
