@@ -227,7 +227,7 @@ def test_after_a_signal_the_writer_of_a_pipe_can_finish(start, receiver):
     process.terminate()
     for count in range(2, 5):
         process.stdin.write(b"stopping\n")
-        eventually(lambda count=count: len(receiver.lines) == count, 5)
+        eventually(lambda count=count: len(receiver.lines) == count)
     process.communicate(b"stopped")
     assert (process.returncode, receiver.lines[-1]) == (0, b"stopped")
 
