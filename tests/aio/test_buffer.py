@@ -119,7 +119,7 @@ async def test_cancelling_at_every_wait_loses_nothing(tmp_path, operation, sync_
             try:
                 for _ in range(waits + 1):
                     future = routine.send(None)
-                    await asyncio.wait([future], timeout=0.05)
+                    await asyncio.wait([future])
                 routine.throw(asyncio.CancelledError())
             except StopIteration:
                 waits = 0
