@@ -6,9 +6,13 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from spillq import RetryBuffer
 from tests.support import assert_balanced, drain, noise, number_of
@@ -70,6 +74,20 @@ def snapshot(directory):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def await_rest(pid):
+    """Python keeps a signal that comes just as a blocking call begins until that call ends.
+
+    Every thread counts, since one also sleeps while it hands the GIL to another.
+    """
+    resting, busy_for_good = (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE), time.monotonic() + 0.5
+    while time.monotonic() < busy_for_good:
+        with suppress(psutil.NoSuchProcess):  # a thread has just ended
+            threads = [it.id for it in psutil.Process(pid).threads()] if psutil.LINUX else [pid]
+            if all(psutil.Process(it).status() in resting for it in threads):
+                return
+        time.sleep(0.001)
 
 
 class Child:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from spillq import RetryBuffer
-from tests.durability.harness import PATIENCE, recover, run_quietly, write_program
+from tests.durability.harness import PATIENCE, await_rest, recover, run_quietly, write_program
 
 
 @contextmanager
@@ -20,17 +20,10 @@ def running(folder, source, prefix=()):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as process:
         try:
             assert process.stdout.readline(), process.stderr.read()
-            await_rest(process)
+            await_rest(process.pid)
             yield process
         finally:
             process.kill()
-
-
-def await_rest(process):
-    """Python keeps a signal that comes just as a blocking call begins until that call ends."""
-    status, busy_for_good = psutil.Process(process.pid).status, time.monotonic() + 0.5
-    while status() not in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE) and time.monotonic() < busy_for_good:
-        time.sleep(0.001)
 
 
 def terminated(folder, source, delay=0.0):
@@ -363,7 +356,9 @@ def test_it_ends_process_one(tmp_path):
         pytest.skip("this user may not make a process namespace")
     source = f"{PUSHED}        assert os.getpid() == 1; print(flush=True); time.sleep(600)"
     with running(tmp_path, source, prefix) as process:
-        psutil.Process(process.pid).children()[0].terminate()
+        (first,) = psutil.Process(process.pid).children()
+        await_rest(first.pid)
+        first.terminate()
         assert process.wait(PATIENCE / 4) == 143
     assert recover(tmp_path / "buffer")[0] == list(range(2, 22))
 
@@ -373,6 +368,7 @@ def test_a_forked_child_stores_its_own_entries(tmp_path, resets):
     source = f"""
         import multiprocessing, time
         IMPORTS
+        from tests.durability.harness import await_rest
         buffer, ready = RetryBuffer(directory, sync_interval=None), multiprocessing.Event()
         fill(buffer, range(5))
         def work():
@@ -384,6 +380,7 @@ def test_a_forked_child_stores_its_own_entries(tmp_path, resets):
         child = multiprocessing.get_context("fork").Process(target=work)
         child.start()
         ready.wait()
+        await_rest(child.pid)
         child.terminate()
         child.join()
         assert child.exitcode == -signal.SIGTERM
