@@ -216,6 +216,28 @@ def test_what_a_late_exit_hook_evicts_is_reported(tmp_path):
         assert len(buffer) + sum(map(int, dropped)) == 60
 
 
+def test_the_end_of_the_program_cannot_cut_short_the_report_of_what_a_late_exit_hook_evicts(tmp_path):
+    source = """
+        import atexit, logging, threading, time
+        atexit.register(lambda: [buffer.push(os.urandom(50_000)) for _ in range(30)])
+        IMPORTS
+        from spillq._platform.waking import ThreadWaker
+        logging.disable()
+        def wake_late(waker, seconds, wait=ThreadWaker.wait):
+            wait(waker, seconds)
+            time.sleep(0.01 * (threading.current_thread() is threading.main_thread()))
+            return waker
+        def on_drop(drop):
+            time.sleep(600 * (threading.current_thread() is not threading.main_thread()))
+            print(drop.entries)
+        ThreadWaker.wait = wake_late  # so that the worker sees each loss first
+        buffer = RetryBuffer(directory, max_disk_bytes="1MiB", on_drop=on_drop)
+    """
+    dropped = subprocess.check_output(write_program(tmp_path, source), timeout=PATIENCE).split()
+    with RetryBuffer(tmp_path / "buffer") as buffer:
+        assert len(buffer) + sum(map(int, dropped)) == 30 > len(buffer)
+
+
 def test_a_signal_that_had_to_wait_is_sent_until_it_wakes_the_main_thread(tmp_path):
     source = """
         import threading, time

@@ -271,7 +271,9 @@ class Engine:
         assert worker
         while not worker.stopped and self.state is state:
             until = self._step(worker)
-            self._callbacks.run_in_background()
+            # After our exit hook nothing would wait for that thread, so a later hook's own call runs them.
+            if not state.exiting or lifecycle.is_terminating():
+                self._callbacks.run_in_background()
             if self._is_abandoned:
                 self._is_abandoned = False
                 self.run(closing.close(state))
