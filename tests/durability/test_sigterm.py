@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from spillq import RetryBuffer
-from tests.durability.harness import PATIENCE, recover, run_quietly, write_program
+from tests.durability.harness import PATIENCE, await_rest, recover, run_quietly, write_program
 
 
 @contextmanager
@@ -20,17 +20,10 @@ def running(folder, source, prefix=()):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as process:
         try:
             assert process.stdout.readline(), process.stderr.read()
-            await_rest(process)
+            await_rest(process.pid)
             yield process
         finally:
             process.kill()
-
-
-def await_rest(process):
-    """Python keeps a signal that comes just as a blocking call begins until that call ends."""
-    status, busy_for_good = psutil.Process(process.pid).status, time.monotonic() + 0.5
-    while status() not in (psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE) and time.monotonic() < busy_for_good:
-        time.sleep(0.001)
 
 
 def terminated(folder, source, delay=0.0):
@@ -78,9 +71,10 @@ def test_every_push_that_returned_is_kept(tmp_path, threads):
             for number in numbers:
                 buffer.push(payload(number))
                 os.write(returned, b"%d " % number)
+                if number == 0:
+                    os.write(1, b"\\n")
         for _ in range({threads}):
             threading.Thread(target=produce).start()
-        print(flush=True)
         produce()
     """
     assert terminated(tmp_path, source, 0.1) == (-signal.SIGTERM, "")
@@ -220,6 +214,28 @@ def test_what_a_late_exit_hook_evicts_is_reported(tmp_path):
     dropped = subprocess.check_output(write_program(tmp_path, source), timeout=PATIENCE).split()
     with RetryBuffer(tmp_path / "buffer") as buffer:
         assert len(buffer) + sum(map(int, dropped)) == 60
+
+
+def test_the_end_of_the_program_cannot_cut_short_the_report_of_what_a_late_exit_hook_evicts(tmp_path):
+    source = """
+        import atexit, logging, threading, time
+        atexit.register(lambda: [buffer.push(os.urandom(50_000)) for _ in range(30)])
+        IMPORTS
+        from spillq._platform.waking import ThreadWaker
+        logging.disable()
+        def wake_late(waker, seconds, wait=ThreadWaker.wait):
+            wait(waker, seconds)
+            time.sleep(0.01 * (threading.current_thread() is threading.main_thread()))
+            return waker
+        def on_drop(drop):
+            time.sleep(600 * (threading.current_thread() is not threading.main_thread()))
+            print(drop.entries)
+        ThreadWaker.wait = wake_late  # so that the worker sees each loss first
+        buffer = RetryBuffer(directory, max_disk_bytes="1MiB", on_drop=on_drop)
+    """
+    dropped = subprocess.check_output(write_program(tmp_path, source), timeout=PATIENCE).split()
+    with RetryBuffer(tmp_path / "buffer") as buffer:
+        assert len(buffer) + sum(map(int, dropped)) == 30 > len(buffer)
 
 
 def test_a_signal_that_had_to_wait_is_sent_until_it_wakes_the_main_thread(tmp_path):
@@ -362,7 +378,9 @@ def test_it_ends_process_one(tmp_path):
         pytest.skip("this user may not make a process namespace")
     source = f"{PUSHED}        assert os.getpid() == 1; print(flush=True); time.sleep(600)"
     with running(tmp_path, source, prefix) as process:
-        psutil.Process(process.pid).children()[0].terminate()
+        (first,) = psutil.Process(process.pid).children()
+        await_rest(first.pid)
+        first.terminate()
         assert process.wait(PATIENCE / 4) == 143
     assert recover(tmp_path / "buffer")[0] == list(range(2, 22))
 
@@ -372,6 +390,7 @@ def test_a_forked_child_stores_its_own_entries(tmp_path, resets):
     source = f"""
         import multiprocessing, time
         IMPORTS
+        from tests.durability.harness import await_rest
         buffer, ready = RetryBuffer(directory, sync_interval=None), multiprocessing.Event()
         fill(buffer, range(5))
         def work():
@@ -383,6 +402,7 @@ def test_a_forked_child_stores_its_own_entries(tmp_path, resets):
         child = multiprocessing.get_context("fork").Process(target=work)
         child.start()
         ready.wait()
+        await_rest(child.pid)
         child.terminate()
         child.join()
         assert child.exitcode == -signal.SIGTERM
