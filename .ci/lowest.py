@@ -9,7 +9,9 @@ FOR_DEVELOPERS = {"bench", "lint", "test"}
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = [group for name, group in project["optional-dependencies"].items() if name not in FOR_DEVELOPERS]
-for group in (project["dependencies"], *extras):
+# These have to match the SDK, and pip would search for them for many minutes.
+companions = [it for it in project["optional-dependencies"]["test"] if it.startswith("opentelemetry-")]
+for group in (project["dependencies"], *extras, companions):
     for requirement in group:
         if not (match := re.fullmatch(r"([\w.-]+)>=([\w.]+)(;.*)?", requirement)):
             sys.exit(f"{requirement!r} has no lowest version to test: write it as name>=version")

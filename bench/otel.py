@@ -11,8 +11,8 @@ collection of metrics has 1,000 data points with four attributes each: half are 
 quarter histograms with the default buckets. fastotel, which is written in Rust and has no disk, is a span
 processor, so it gets the same spans one by one.
 
-"A span in all" also times what the SDK does to start, fill and end those spans, and the processor, whose
-queue has room for them all.
+"A span in all" also times what the SDK does to start, fill and end those spans, and the processor:
+`BufferedSpanProcessor`, or the SDK's with a queue that has room for them all.
 
 In the outage the port refuses connections, and `export` is timed as its caller sees it, by the wall clock.
 The yardstick is the SDK's encoder alone. The spans are read back from a reopened buffer.
@@ -49,7 +49,12 @@ from opentelemetry.trace import Link, NonRecordingSpan, SpanContext, SpanKind, T
 from bench.harness import Comparison, Contender, Stopwatch, compare, rates
 from bench.receiver import Counter, Receiver, receiving
 from spillq import RetryBuffer
-from spillq.otel import BufferedLogExporter, BufferedMetricExporter, BufferedSpanExporter
+from spillq.otel import (
+    BufferedLogExporter,
+    BufferedMetricExporter,
+    BufferedSpanExporter,
+    BufferedSpanProcessor,
+)
 
 _BATCH = 512
 _SERIES = 250  # for each of four instruments
@@ -82,7 +87,7 @@ def _span_rows(count: int) -> Iterator[Comparison]:
     )
 
     def ours(url: str, directory: Path) -> SpanProcessor:
-        return BatchSpanProcessor(BufferedSpanExporter(url, directory=directory), max_queue_size=count)
+        return BufferedSpanProcessor(url, directory=directory)
 
     def stock(url: str, _: Path) -> SpanProcessor:
         return BatchSpanProcessor(OTLPSpanExporter(url), max_queue_size=count)

@@ -27,8 +27,8 @@ from bench.harness import Comparison, Contender, Stopwatch, compare, rates
 from bench.payloads import payloads
 from spillq import Forwarder, RetryBuffer, Unavailable, inspect
 from spillq.http import HttpSender
-from tests.prometheus.programs import free_port, prometheus, write_request
-from tests.support import eventually
+from tests.prometheus.programs import prometheus, write_request
+from tests.support import eventually, free_port
 
 MIB = 1 << 20
 DOWN = {"tenant": "0"}

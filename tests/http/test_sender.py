@@ -6,8 +6,14 @@ from datetime import UTC, datetime
 import pytest
 
 from spillq import ConfigError, Forwarder, RetryBuffer
-from spillq._delivery.outcomes import BatchTooLarge, DeliveryError, Rejected, Unauthorized, Unavailable
-from spillq._delivery.outcomes import TimedOut
+from spillq._delivery.outcomes import (
+    BatchTooLarge,
+    DeliveryError,
+    Rejected,
+    TimedOut,
+    Unauthorized,
+    Unavailable,
+)
 from spillq.http import HttpSender, Response, general_rules, otlp_rules, remote_write_rules
 from tests.http.pages import examples, run_example
 from tests.http.server import Server, make_certificate

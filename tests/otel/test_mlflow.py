@@ -12,8 +12,8 @@ from spillq import RetryBuffer
 from spillq._inspect import inspect
 from tests.otel import outage
 from tests.otel.conftest import spans
-from tests.prometheus.programs import answers, free_port
-from tests.support import eventually
+from tests.prometheus.programs import answers
+from tests.support import eventually, free_port
 
 COMMAND = os.environ.get("MLFLOW_COMMAND")
 OFFLINE = {

@@ -9,6 +9,7 @@ import urllib3
 
 from tests.otel.programs import DELTAS, INSTRUMENT, NO_CODE, UNCHANGED, orders, started, stored_events
 from tests.otel.receiver import HttpReceiver
+from tests.otel.sdk import HAS_STABLE_LOGS
 from tests.support import eventually
 
 APP = f"""{UNCHANGED}
@@ -60,6 +61,8 @@ def serving(server, directory, variables):
 
 @pytest.mark.parametrize("server", SERVERS)
 def test_every_signal_arrives_through_an_outage_a_sigterm_and_a_restart(server, tmp_path):
+    if server == "uvicorn with workers" and not HAS_STABLE_LOGS:
+        pytest.skip("the oldest opentelemetry-instrument does not reach processes that are spawned")
     with HttpReceiver() as receiver:
         with serving(server, tmp_path, receiver.environment()) as order:
             for _ in range(200):
