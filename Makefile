@@ -8,7 +8,7 @@ PYTEST := pytest -n 2 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 # Slow tests of spillq's own rules, or of other programs. The rest cover every dependency.
-NEWEST_ONLY := simulation clients \
+NEWEST_ONLY := simulation clients otel/test_web_servers.py \
 	$(patsubst %,buffer/test_%.py,limits model partition_model threads) \
 	$(patsubst %,delivery/test_%.py,partitions processes recovery table) \
 	$(patsubst %,durability/test_%.py,exit gunicorn interrupts kills restarts sharing sigterm web_servers)
