@@ -241,9 +241,12 @@ def test_deadlines_hold_when_the_receiver_hangs(receiver, export_to, tmp_path):
         assert len(drain(reopened)) == 2
 
 
-def test_shutdown_does_not_wait_out_a_silent_receiver(receiver, export_to, monkeypatch):
-    monkeypatch.setattr("spillq.otel._pipeline._PATIENCE", 0.1)
+def test_shutdown_does_not_wait_out_a_silent_receiver_that_was_already_failing(
+    receiver, export_to, monkeypatch
+):
+    monkeypatch.setattr("spillq.otel._draining._PATIENCE", 0.1)
     receiver.start().answer = receiver.hang
+    receiver.script.append(receiver.unavailable)
     exporter, started = export_to(timeout=100, close_timeout=100), time.monotonic()
     exporter.export(spans("a"))
     exporter.shutdown()

@@ -84,10 +84,11 @@ def test_a_buffer_that_takes_nothing_does_not_hold_up_the_program_and_drops_are_
     assert processor.force_flush()
     dropped = processor.refused_events["processor"]
     assert 0 < dropped == 12_000 - len(http_receiver.names())
-    assert "the OTLP processor refused" in caplog.text
     (registry := CollectorRegistry()).register(BufferCollector(processor))
     samples = [it for family in registry.collect() for it in family.samples]
     assert [it.value for it in samples if it.labels.get("by") == "processor"] == [dropped]
+    processor.shutdown()
+    assert f"the OTLP processor refused {dropped - 1} spans ({dropped} so far)" in caplog.text
 
 
 def test_spans_after_shutdown_are_counted(http_receiver, export_to):
@@ -159,6 +160,12 @@ def test_a_flush_outlasts_a_receivers_short_failure(receiver, export_to):
     exporter = export_to()
     exporter.export(spans("a"))
     assert exporter.force_flush()
+
+
+def test_a_flush_may_have_no_deadline(http_receiver, export_to):
+    http_receiver.start()
+    emit(provider := traces_through(BufferedSpanProcessor(export_to())))
+    assert provider.force_flush(float("inf"))
 
 
 def test_only_our_own_exporter_is_taken(http_receiver, export_to):

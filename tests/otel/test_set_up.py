@@ -93,3 +93,12 @@ def options_with(monkeypatch, **variables):
 def test_variables_are_read_as_the_specification_says(variables, name, value, warned, monkeypatch, caplog):
     assert getattr(options_with(monkeypatch, **variables), name) == value
     assert [f"{warned} " in it for it in caplog.messages] == [True] * bool(warned)
+
+
+def test_tls_files_that_an_http_endpoint_does_not_use_are_ignored(http_receiver, export_to, monkeypatch):
+    for name in ("CERTIFICATE", "CLIENT_KEY"):
+        monkeypatch.setenv(f"OTEL_EXPORTER_OTLP_{name}", "missing.pem")
+    http_receiver.start()
+    exporter = export_to()
+    exporter.export(spans("a"))
+    assert exporter.force_flush()

@@ -117,6 +117,6 @@ def rivals(traces: list[Trace], lane: str, destination: Destination) -> list[Tra
 def refusal(lane: str, by: str) -> ConfigError:
     return ConfigError(
         f"{by} sends the lane {lane!r} to another destination, and each would get the other's entries. Give"
-        " each destination its own buffer and lane, such as name='backup'. If it is the same destination, as"
-        " when a deploy changes its URL, give it a name, such as destination='main'"
+        " each destination its own buffer and lane, such as name='backup'. If it is the same destination and"
+        " account, as when a deploy changes its URL, give it a name, such as destination='main'"
     )

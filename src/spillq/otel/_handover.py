@@ -41,7 +41,12 @@ class Handover:
         self._is_due = False
         self._stuck_at = math.inf
 
+    @property
+    def is_used(self) -> bool:
+        return bool(self._queue or self._thread)
+
     def add(self, item: Any) -> None:
+        sigterm.watch()  # a stop may come before the buffer is next called
         queue = self._queue
         if self._is_direct:
             self._pass_on([item])
@@ -54,7 +59,6 @@ class Handover:
 
     def _schedule(self) -> None:
         self._is_due = True
-        sigterm.watch()  # a stop may come before the buffer is next called
         if self._starting.acquire(False):
             self._thread = Thread.start("spillq-handover", self._serve)
             self._is_direct |= not self._thread

@@ -21,6 +21,8 @@ class HttpTransport:
         if options.compression:
             self._headers["content-encoding"] = options.compression
         files = options.ca_file, options.certificate_file, options.key_file
+        if self._url.lower().startswith("http:"):  # the variables may be meant for another signal
+            files = None, None, None
         self._endpoint = Endpoint(self._url, timeout=options.timeout, tls=files)
         self._session = options.given.session or options.provided_credentials()
         self._is_stale = False

@@ -15,6 +15,7 @@ from spillq.otel._directory import directory_name
 from spillq.otel._sender import OtlpSender
 
 _FORWARDER_ARGUMENTS = {*ForwarderOptions.__annotations__, "on_dead_letter"}
+_CLOSE_TIMEOUT = 9.0  # nearly the stock exporters' 10 s for an answer, and under Docker's 10 s for a stop
 _LINGER = 0.2  # seconds; exports that follow each other closely share a request, and stay off the disk
 
 
@@ -25,6 +26,7 @@ def open_forwarder(sender: OtlpSender, settings: Mapping[str, Any]) -> Forwarder
     forwarding = {
         "batch_bytes": sender.most_bytes,
         "linger": _LINGER,
+        "close_timeout": _CLOSE_TIMEOUT,
         **arguments_from(None, "forwarder", given),
     }
     if not sender.signal.may_merge:

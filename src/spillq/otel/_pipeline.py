@@ -2,28 +2,28 @@
 
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from spillq import ForwarderStatus, SpillqError
+from spillq import BufferFull, SpillqError
 from spillq._buffer import overview_of
-from spillq._delivery.forwarder import drain_unless
 from spillq._platform import lifecycle, sigterm
 from spillq._platform.threads import Overdue, within
 from spillq._unheard import show_unheard_warnings
 from spillq.otel import _providers
+from spillq.otel._draining import Drain, LastDrain
 from spillq.otel._handover import Handover
 from spillq.otel._opening import open_forwarder
 from spillq.otel._sender import OtlpSender
 
-_PATIENCE = 2.0  # seconds that a stop waits for a receiver that says nothing
-# A failure is waited out while it is this young, as the stock exporters would: the disk may not outlive us.
-_BLIP_SECONDS, _BLIP_TRIES = 3.0, 4
+_LEAST_FOR_HANDOVER = 2.0  # seconds, however short a shutdown's deadline: the queue is lost otherwise
+_LOOK = 0.25  # seconds between a blocked push's looks at whether the program is stopping
 _DELIVERY_SHARE = 0.8  # of a deadline; the rest is for the disk
-_DEFAULT_MILLIS = 30_000
+_DEFAULT_MILLIS, _MOST_MILLIS = 30_000, 86_400_000
 
 
 class Flush(NamedTuple):
@@ -47,7 +47,7 @@ class Pipeline:
         self._has_disk = overview_of(self.buffer).store is not None
         self._handovers: list[Handover] = []
         self._last_flush, self._losses = Flush(-math.inf), (0, 0)
-        self._last_delivery: Callable[[], object] = bool
+        self._last_drain: Drain | None = None
         self._pid, self._closed = os.getpid(), False
         # In the forwarder's place: at exit, three signals must not each wait long for a silent receiver.
         lifecycle.unregister(self.forwarder)
@@ -62,13 +62,30 @@ class Pipeline:
 
     def store(self, request: Any) -> bool:
         """Push a request. False if some of it was lost, which is then counted."""
-        stored = True
-        for data, count in self.sender.signal.pieces(request, self._most_bytes, self._most_items):
-            try:
-                stored &= bool(self.buffer.offer(data, events=count).id)
-            except SpillqError:  # writing through, to a disk that fails: the entry is still in memory
-                stored = False
-        return stored
+        pieces = self.sender.signal.pieces(request, self._most_bytes, self._most_items)
+        return all([self._push(data, count) for data, count in pieces])  # noqa: C419 - each has to be pushed
+
+    def _push(self, data: bytes, count: int) -> bool:
+        settings, wait = self.buffer.settings, None
+        if settings.when_full == "block":
+            # In steps, since a stop could not end one long wait, and would leave these items uncounted.
+            deadline, wait = time.monotonic() + settings.block_timeout, 0
+            while (left := deadline - time.monotonic()) > 0 and not self._is_stopping():
+                try:
+                    return bool(self.buffer.push(data, events=count, wait=min(left, _LOOK)).id)
+                except BufferFull:
+                    continue
+                except SpillqError:  # `offer` keeps it in memory, or counts it
+                    break
+        try:
+            return bool(self.buffer.offer(data, events=count, wait=wait).id)
+        except SpillqError:  # writing through, to a disk that fails: the entry is still in memory
+            return False
+
+    def _is_stopping(self) -> bool:
+        # The SDK's exit hooks may come before ours, but only daemon threads are left by then.
+        is_over = all(thread.daemon or not thread.is_alive() for thread in threading.enumerate())
+        return self._closed or lifecycle.is_exiting() or is_over
 
     def after_fork(self) -> None:
         self._losses = 0, 0
@@ -81,12 +98,13 @@ class Pipeline:
     def begin_stopping(self) -> None:
         if lifecycle.is_terminating():
             _providers.flush_for_sigterm(all(it._pid != os.getpid() for it in list(_open)))
-        deadline = time.monotonic() + self.forwarder.settings.close_timeout
         self._hand_over_for_good(time.monotonic() + self.buffer.settings.store_timeout)
-        self._last_delivery = self._begin_delivery(deadline, is_last=True)
+        self._last_drain = self._begin_last_drain(math.inf)
 
     def at_exit(self) -> None:
-        self._last_delivery()
+        if self._last_drain:
+            self._last_drain.wait()
+        self.sender.report_refusals()
         if lifecycle.is_terminating():  # a send that began after the stop would be repeated
             self.forwarder.close(0)
 
@@ -95,7 +113,7 @@ class Pipeline:
         began, seconds = time.monotonic(), _seconds(millis)
         flush = Flush(began)
         if not self._closed and self._hand_over(began + seconds) and not lifecycle.is_terminating():
-            is_drained = self._begin_delivery(began + seconds * _DELIVERY_SHARE, is_last=False)()
+            is_drained = Drain(self.forwarder, self.sender, seconds * _DELIVERY_SHARE).wait()
             dropped, dead = self._take_losses()
             is_delivered = is_drained and not dead
             is_safe = is_delivered or (self._has_disk and _finish_by(began + seconds, self.buffer.sync))
@@ -113,17 +131,18 @@ class Pipeline:
         if self._closed:
             return
         self._closed, began, seconds = True, time.monotonic(), _seconds(millis)
-        self._hand_over_for_good(began + max(seconds, _PATIENCE))
+        self._hand_over_for_good(began + max(seconds, _LEAST_FOR_HANDOVER))
         lifecycle.unregister(self)
         del _open[self]
-        for_delivery = min(seconds * _DELIVERY_SHARE, self.forwarder.settings.close_timeout)
-        self._begin_delivery(began + for_delivery, is_last=True)()
+        if drain := self._begin_last_drain(seconds * _DELIVERY_SHARE):
+            drain.wait()
+        self.sender.report_refusals()
         self.forwarder.close(0)
         _finish_by(began + seconds, self.buffer.close)  # the buffer's exit hook finishes what is left
         self.sender.transport.close()
 
     def _hand_over(self, deadline: float) -> bool:
-        return all(_finish_by(deadline, handover.drain) for handover in self._handovers)
+        return all(_finish_by(deadline, handover.drain) for handover in self._handovers if handover.is_used)
 
     def _hand_over_for_good(self, deadline: float) -> None:
         for handover in self._handovers:
@@ -132,22 +151,13 @@ class Pipeline:
             for handover in self._handovers:
                 handover.give_up()
 
-    def _begin_delivery(self, deadline: float, *, is_last: bool) -> Callable[[], bool]:
-        """Try at once. The result waits for as long as the receiver takes data, and says if it took all."""
-        failed, sender = self.forwarder.status().failed_sends, self.sender
-        is_last_chance = is_last and not self._has_disk
-        patience = _PATIENCE if is_last and self._has_disk else math.inf
-
-        def is_stalled(status: ForwarderStatus) -> object:
-            now, tries = time.monotonic(), status.consecutive_failures
-            next_try = now + max((status.next_attempt_at or 0) - time.time(), 0)
-            if status.paused or next_try >= min(deadline, (sender.sending_since or now) + patience):
-                return True
-            is_blip = tries < _BLIP_TRIES and next_try < sender.failing_since + _BLIP_SECONDS
-            return tries and status.failed_sends > failed and not (is_blip or is_last_chance)
-
-        self.forwarder.wake()
-        return lambda: drain_unless(self.forwarder, max(deadline - time.monotonic(), 0), is_stalled)
+    def _begin_last_drain(self, most_seconds: float) -> Drain | None:
+        stats, is_child = self.buffer.stats(), self._pid != os.getpid()
+        if is_child and not (stats.pushed or stats.recovered):  # most forked children export nothing
+            return None
+        seconds = min(self.forwarder.settings.close_timeout, most_seconds)
+        has_disk = self._has_disk and not stats.store_error
+        return LastDrain(self.forwarder, self.sender, seconds, has_disk=has_disk, is_child=is_child)
 
 
 def _finish_providers_flush(signal: str, began: float, deadline: float) -> bool:
@@ -161,7 +171,8 @@ def _finish_providers_flush(signal: str, began: float, deadline: float) -> bool:
 
 
 def _seconds(millis: float | None) -> float:
-    return max(_DEFAULT_MILLIS if millis is None else millis, 0) / 1000
+    # In this order, the NaN that the SDK makes of an endless time-out becomes the most.
+    return max(min(_MOST_MILLIS, _DEFAULT_MILLIS if millis is None else millis), 0) / 1000
 
 
 def _finish_by(deadline: float, action: Callable[[], object]) -> bool:

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from opentelemetry import context, trace
 
-from spillq import Batch, RetryBuffer
+from spillq import Batch, RetryBuffer, Unavailable
 from spillq._clock import Throttle
 from spillq._delivery.destinations import Destination
 from spillq.http._headers import masked_text
@@ -64,6 +64,8 @@ class OtlpSender:
             self.transport = HttpTransport(options)
         self.destination = Destination.at(options.endpoint, options.headers)
         self.sending_since: float | None = None
+        self.last_request_at = math.inf
+        self._unlogged: dict[str, tuple[int, str]] = {}  # by refuser: how many, and the latest reason
         self.refused_events = dict.fromkeys(_REFUSERS, 0)
         self._splitter = Splitter(self.signal, most_bytes, self._send)
         self._host = _hosts.setdefault(urlsplit(options.endpoint).netloc or options.endpoint, _Host())
@@ -77,21 +79,23 @@ class OtlpSender:
         token = context.attach(_QUIET)
         try:
             too_large = self._splitter.send(batch)
-        except Exception:
-            self._host.failing_since = min(self._host.failing_since, time.monotonic())
-            raise
         finally:
             context.detach(token)
-        self._host.failing_since = math.inf
         for item in too_large:  # each becomes a dead letter by itself, on the usual evidence
             self.buffer.offer(item, wait=0)
 
     def _send(self, request: bytes) -> None:
-        self.sending_since = time.monotonic()
+        if (began := time.monotonic()) >= self.last_request_at:
+            raise Unavailable("the program is stopping")
+        self.sending_since = began
         try:
             answer = self.transport.send(request)
+        except Exception:
+            self._host.failing_since = min(self._host.failing_since, began)
+            raise
         finally:
             self.sending_since = None
+        self._host.failing_since = math.inf
         count, message = self.signal.refusal(answer)
         if count or message:
             self.note_refusal("receiver", count, masked_text(message, self._options.headers.items()))
@@ -99,9 +103,21 @@ class OtlpSender:
     def after_fork(self) -> None:
         self.sending_since = None
         self.refused_events.update(dict.fromkeys(_REFUSERS, 0))
+        self._unlogged.clear()
 
     def note_refusal(self, by: str, count: int, why: str) -> None:
         self.refused_events[by] += count
+        self._unlogged[by] = self._unlogged.get(by, (0, ""))[0] + count, why
         if self._throttle.allows(by if count else "remark", now=time.monotonic()):
-            items, total = self.signal.items, self.refused_events[by]
+            self._log_refusals(by)
+
+    def report_refusals(self) -> None:
+        """At a stop, log those that were held back."""
+        for by, (count, _) in list(self._unlogged.items()):
+            if count:
+                self._log_refusals(by)
+
+    def _log_refusals(self, by: str) -> None:
+        if unlogged := self._unlogged.pop(by, None):
+            (count, why), items, total = unlogged, self.signal.items, self.refused_events[by]
             logger.warning("the OTLP %s refused %d %s (%d so far): %s", by, count, items, total, why)
