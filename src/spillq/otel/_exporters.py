@@ -21,6 +21,7 @@ from spillq.otel import _preferences
 from spillq.otel._encoding import encode_logs, encode_metrics, encode_spans
 from spillq.otel._instruments import observe
 from spillq.otel._logs_sdk import log_export, logs
+from spillq.otel._opening import open_forwarder
 from spillq.otel._options import Connection, Options
 from spillq.otel._pipeline import Pipeline
 from spillq.otel._sender import OWN_TRACE_ID, OtlpSender
@@ -34,6 +35,7 @@ class _Buffered:
 
     _signal: Signal
     _most_items: int | None = None
+    _linger = 0.2  # seconds; exports that follow each other closely share a request, and stay off the disk
 
     def __init__(
         self,
@@ -50,7 +52,8 @@ class _Buffered:
             max_request_size = max(max_request_size, 0)
         limit = checked("max_request_size", max_request_size, optional(parse_size)) or MAX_REQUEST_BYTES
         sender = OtlpSender(options, min(limit, MAX_REQUEST_BYTES))
-        self._pipeline = Pipeline(sender, settings | {"directory": directory}, self._most_items)
+        forwarder = open_forwarder(sender, settings | {"directory": directory}, self._linger)
+        self._pipeline = Pipeline(sender, forwarder, self._most_items)
         self.buffer = self._pipeline.buffer
         self.forwarder = self._pipeline.forwarder
         self.refused_events: Mapping[str, int] = sender.refused_events

@@ -8,17 +8,8 @@ from typing import Any
 
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from spillq.otel._exporters import BufferedLogExporter, BufferedSpanExporter
 from spillq.otel._logs_sdk import log_export
-from spillq.otel._processors import BufferedLogProcessor, BufferedSpanProcessor
-
-
-class SpanExporter(BufferedSpanExporter):
-    pass
-
-
-class LogExporter(BufferedLogExporter):
-    pass
+from spillq.otel._processors import BufferedLogProcessor, BufferedSpanProcessor, LogExporter, SpanExporter
 
 
 def _divert(stock: Any, exporter_kind: type, processor_kind: type) -> None:

@@ -11,21 +11,22 @@ from spillq._forwarder_settings import ForwarderOptions, ForwarderSettings
 from spillq._home import open_at_home
 from spillq._inspect.side_lanes import own_lane
 from spillq._settings import checked, rules
+from spillq._unheard import show_unheard_warnings
 from spillq.otel._directory import directory_name
 from spillq.otel._sender import OtlpSender
 
 _FORWARDER_ARGUMENTS = {*ForwarderOptions.__annotations__, "on_dead_letter"}
 _CLOSE_TIMEOUT = 9.0  # nearly the stock exporters' 10 s for an answer, and under Docker's 10 s for a stop
-_LINGER = 0.2  # seconds; exports that follow each other closely share a request, and stay off the disk
 
 
-def open_forwarder(sender: OtlpSender, settings: Mapping[str, Any]) -> Forwarder[bytes]:
+def open_forwarder(sender: OtlpSender, settings: Mapping[str, Any], linger: float) -> Forwarder[bytes]:
+    show_unheard_warnings()
     storing = {name: value for name, value in settings.items() if name not in _FORWARDER_ARGUMENTS}
     storing = _storing(storing, sender.signal.name)
     given = {name: value for name, value in settings.items() if name in _FORWARDER_ARGUMENTS}
     forwarding = {
         "batch_bytes": sender.most_bytes,
-        "linger": _LINGER,
+        "linger": linger,
         "close_timeout": _CLOSE_TIMEOUT,
         **arguments_from(None, "forwarder", given),
     }

@@ -4,20 +4,18 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from spillq import BufferFull, SpillqError
+from spillq import BufferFull, Forwarder, SpillqError
 from spillq._buffer import overview_of
 from spillq._platform import lifecycle, sigterm
 from spillq._platform.threads import Overdue, within
-from spillq._unheard import show_unheard_warnings
 from spillq.otel import _providers
 from spillq.otel._draining import Drain, LastDrain
 from spillq.otel._handover import Handover
-from spillq.otel._opening import open_forwarder
 from spillq.otel._sender import OtlpSender
 
 _LEAST_FOR_HANDOVER = 2.0  # seconds, however short a shutdown's deadline: the queue is lost otherwise
@@ -36,10 +34,9 @@ _open: dict["Pipeline", None] = {}
 
 
 class Pipeline:
-    def __init__(self, sender: OtlpSender, settings: Mapping[str, Any], most_items: int | None) -> None:
-        show_unheard_warnings()
+    def __init__(self, sender: OtlpSender, forwarder: Forwarder[bytes], most_items: int | None) -> None:
         self.sender = sender
-        self.forwarder = open_forwarder(sender, settings)
+        self.forwarder = forwarder
         self.buffer = self.forwarder.buffer
         limits = self.buffer.settings
         self._most_bytes = min(sender.most_bytes, limits.max_memory_bytes // 2, limits.max_disk_bytes // 4)

@@ -16,13 +16,26 @@ E = TypeVar("E", BufferedSpanExporter, BufferedLogExporter)
 _NO_CONTEXT = Context()
 
 
+class SpanExporter(BufferedSpanExporter):
+    """For our processor, which has already gathered the spans."""
+
+    _linger = 0.0
+
+
+class LogExporter(BufferedLogExporter):
+    """For our processor, which has already gathered the records."""
+
+    _linger = 0.0
+
+
 class _Processor(Generic[E]):
     _kind: type[E]
+    _own_kind: type[E]
 
     def __init__(self, endpoint: str | E | None = None, **settings: Any) -> None:
         """Takes the arguments of its exporter, or the exporter itself."""
         if endpoint is None or isinstance(endpoint, str):
-            endpoint = self._kind(endpoint, **settings)
+            endpoint = self._own_kind(endpoint, **settings)
         elif not isinstance(endpoint, self._kind):
             wanted = self._kind.__name__
             raise ConfigError(f"endpoint cannot be a {type(endpoint).__name__}: give a URL or a {wanted}")
@@ -46,7 +59,7 @@ class _Processor(Generic[E]):
 class BufferedSpanProcessor(_Processor[BufferedSpanExporter], SpanProcessor):
     """Stands in for BatchSpanProcessor and OTLPSpanExporter together."""
 
-    _kind = BufferedSpanExporter
+    _kind, _own_kind = BufferedSpanExporter, SpanExporter
 
     def on_end(self, span: ReadableSpan) -> None:
         if (context := span.context) and context.trace_flags.sampled:
@@ -56,7 +69,7 @@ class BufferedSpanProcessor(_Processor[BufferedSpanExporter], SpanProcessor):
 class BufferedLogProcessor(_Processor[BufferedLogExporter], logs.LogRecordProcessor):
     """Stands in for BatchLogRecordProcessor and OTLPLogExporter together."""
 
-    _kind = BufferedLogExporter
+    _kind, _own_kind = BufferedLogExporter, LogExporter
 
     def on_emit(self, log_record: logs.ReadWriteLogRecord) -> None:
         record = copy(log_record.log_record)  # its caller and later processors may change it
