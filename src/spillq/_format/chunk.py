@@ -201,13 +201,8 @@ class Chunk:
     def view(self) -> "Chunk":
         """A second chunk over the same columns, which stays as it is when this one is split."""
         twin = object.__new__(type(self))
-        twin.run, twin.low, twin.entries, twin.start, twin.end = (
-            self.run,
-            self.low,
-            self.entries,
-            self.start,
-            self.end,
-        )
+        twin.run, twin.low, twin.entries = self.run, self.low, self.entries
+        twin.start, twin.end = self.start, self.end
         twin.payloads, twin.metas, twin.times = self.payloads, self.metas, self.times
         twin.events, twin.size, twin.cost = self.events, self.size, self.cost
         return twin.like(self)

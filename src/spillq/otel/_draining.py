@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 
 from spillq import Forwarder, ForwarderStatus
 from spillq._delivery.forwarder import drain_unless
@@ -22,7 +21,8 @@ class Drain:
         self._failed = forwarder.status().failed_sends
         self._last_try_at = self._began + seconds
         self._patience = math.inf
-        self._keeps_trying: Callable[[int, float], bool] = self._is_blip
+        self._blip_tries: float = _BLIP_TRIES
+        self._blip_seconds = _BLIP_SECONDS
         sender.last_request_at = math.inf
         forwarder.wake()
 
@@ -45,10 +45,8 @@ class Drain:
         next_try = now + max((status.next_attempt_at or 0) - time.time(), 0)
         if status.paused or next_try >= self._last_try_at or self._has_done_its_part():
             return True
-        return bool(tries) and status.failed_sends > self._failed and not self._keeps_trying(tries, next_try)
-
-    def _is_blip(self, tries: int, next_try: float) -> bool:
-        return tries < _BLIP_TRIES and next_try < self._sender.failing_since + _BLIP_SECONDS
+        is_blip = tries < self._blip_tries and next_try < sender.failing_since + self._blip_seconds
+        return bool(tries) and status.failed_sends > self._failed and not is_blip
 
 
 class LastDrain(Drain):
@@ -66,11 +64,11 @@ class LastDrain(Drain):
         super().__init__(forwarder, sender, seconds)
         self._last_try_at = sender.last_request_at = self._began + seconds / 2
         if not has_disk:
-            self._keeps_trying = lambda *_: True
+            self._blip_tries = self._blip_seconds = math.inf
             return
         self._patience = _PATIENCE
         if is_child:  # its parent takes over the backlog
-            self._keeps_trying = lambda *_: False
+            self._blip_tries = 0
 
     def wait(self) -> bool:
         is_drained = super().wait()

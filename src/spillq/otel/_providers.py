@@ -46,10 +46,11 @@ def extend_flush(signal: str, finish: Callable[[str, float, float], bool]) -> No
 def flush_for_sigterm(opened_by_parent: bool) -> None:
     """Have the SDK export all that it holds, as its exit hooks would."""
     gc.unfreeze()
-    work = [it.force_flush for it in _instances(*_QUEUES)]
     # A pool's worker has its parent's counts, and would not have exported them at an ordinary exit either.
-    if not (opened_by_parent and _is_multiprocessing_child()):
-        work += [it.collect for it in _instances(PeriodicExportingMetricReader)]
+    readers = () if opened_by_parent and _is_multiprocessing_child() else (PeriodicExportingMetricReader,)
+    work = [
+        it.collect if isinstance(it, readers) else it.force_flush for it in _instances(*_QUEUES, *readers)
+    ]
     busy, deadline = dict.fromkeys(range(len(work))), time.monotonic() + _PATIENCE
 
     def run(number: int) -> None:

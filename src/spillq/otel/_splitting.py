@@ -17,9 +17,7 @@ class Splitter:
         self._signal, self._send = signal, send
         self._most_bytes = self._learned_bytes = most_bytes
         self._learned_until = -math.inf
-        self._remainders: dict[
-            str, bytes
-        ] = {}  # by entry id: what is left of those that are partly delivered
+        self._remainders: dict[str, bytes] = {}  # what is left of partly delivered entries, by id
 
     def send(self, batch: Batch[bytes]) -> list[bytes]:
         """Deliver a batch, and return the items that were too large, each as a request."""

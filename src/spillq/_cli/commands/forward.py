@@ -25,7 +25,7 @@ from spillq._cli.options import (
 )
 from spillq._cli.shipping import deliver_and_close, endpoint_options, finish, sender_for
 from spillq._cli.stopping import Stop
-from spillq._config import Given, resolve, settings_from, values_of
+from spillq._config import settings_from, values_of
 from spillq._delivery.destinations import Destination
 from spillq._format.report import decode_report
 from spillq._home import open_at_home
@@ -79,10 +79,12 @@ def command(
     pairs = [(name, str(it)) for name, it in named.items() if it is not None]
     given = given_settings(config, once_each("the setting", (*assignments.items(), *pairs)))
     sender, files = sender_for(**endpoint), files or ("-",)
-    options = _buffer_options(given["buffer"], at_rest=all(map(is_at_rest, files)))
+    settings, options = settings_from(BufferSettings, given["buffer"]), values_of(given["buffer"])
+    if all(map(is_at_rest, files)):  # a file can wait for room, which the program behind a pipe may not
+        options.setdefault("when_full", "block")
     destination = Destination.of(sender, settings_from(ForwarderSettings, given["forwarder"]).destination)
     with Stop(grace) as stop, sender, ExitStack() as closing:
-        buffer = _open(closing, options, endpoint["url"], destination)
+        buffer = _open(closing, settings, options, endpoint["url"], destination)
         forwarder = Forwarder(buffer, sender, **values_of(given["forwarder"]))
         complete = push_files(buffer, files, stop)
         location = buffer.settings.store or str(buffer.settings.directory or "")
@@ -90,19 +92,12 @@ def command(
     finish(account, as_json=as_json, on_request=bool(stop), failed=not complete)
 
 
-def _buffer_options(given: dict[str, Given], *, at_rest: bool) -> dict[str, Any]:
-    settings_from(BufferSettings, given)  # so that a mistake is found before anything is read
-    # A file can wait for room, which the program behind a pipe may not be able to.
-    return ({"when_full": "block"} if at_rest else {}) | values_of(given)
-
-
 def _open(
-    closing: ExitStack, options: dict[str, Any], url: str, destination: Destination
+    closing: ExitStack, settings: BufferSettings, options: dict[str, Any], url: str, destination: Destination
 ) -> RetryBuffer[bytes]:
     def on_disk(placed: dict[str, Any]) -> RetryBuffer[bytes]:
         return closing.enter_context(_opened(placed, destination, is_named="name" in options))
 
-    settings = resolve(BufferSettings, options)
     if settings.directory or settings.store:
         return on_disk({"name": settings.name} | options)
     return open_at_home(

@@ -23,9 +23,8 @@ _GRPC = by_name(
     (Rejected, "INVALID_ARGUMENT"),
     (DeliveryError, "ALREADY_EXISTS FAILED_PRECONDITION OUT_OF_RANGE"),
 )
-_GRPC_TOO_LARGE = re.compile(
-    "larger than max|exceeds maximum size|message length too large"
-)  # Go and C, Java, Rust
+# As the servers in Go and C, in Java and in Rust say it.
+_GRPC_TOO_LARGE = re.compile("larger than max|exceeds maximum size|message length too large")
 _MQTT = by_name(
     (Unavailable, "AGAIN NO_CONN CONN_REFUSED TLS QUEUE_SIZE"),
     (Interrupted, "CONN_LOST KEEPALIVE PROTOCOL ERRNO"),
