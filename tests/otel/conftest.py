@@ -9,6 +9,12 @@ from tests.http.server import plain_environment, server  # noqa: F401
 from tests.otel.receiver import PROTOCOLS, receiver_for
 
 
+@pytest.fixture(autouse=True)
+def _no_outage_of_an_earlier_test(monkeypatch):
+    """Exporters share what they know of a host's outage, and ports are used again."""
+    monkeypatch.setattr("spillq.otel._sender._hosts", {})
+
+
 @contextmanager
 def _named_by_variables(protocol, monkeypatch):
     with receiver_for(protocol) as made:
