@@ -8,8 +8,8 @@ import botocore.config
 import botocore.session
 
 from spillq import RetryBuffer, Unavailable
-from spillq._delivery.judging.classify import verdict_on
 from spillq._delivery.outcomes import Blame, TimedOut
+from tests.delivery.verdicts import verdict_on
 
 NOW = 1_800_000_000.0
 

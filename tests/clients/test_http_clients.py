@@ -15,8 +15,8 @@ from elasticsearch import Elasticsearch
 from influxdb_client import InfluxDBClient
 from influxdb_client.client.write_api import SYNCHRONOUS
 
-from spillq._delivery.judging.classify import verdict_on
 from tests.clients.support import NOW, as_json, aws_client, closed_port, judged, name_of, outcome_of
+from tests.delivery.verdicts import verdict_on
 from tests.http.server import _Handler
 
 PAGE = 200, {"content-type": "text/html"}, b"<form>Sign in</form>"

@@ -19,11 +19,12 @@ import urllib3
 from opentelemetry.sdk.trace.export import SpanExportResult
 
 from spillq import BatchTooLarge, Delivered, DeliveryError, Rejected, RetryBuffer, Unauthorized, Unavailable
-from spillq._delivery.judging.classify import Judge, verdict_on
+from spillq._delivery.judging.classify import Judge
 from spillq._delivery.outcomes import TimedOut, parse_retry_after
 from spillq._delivery.scrubbing import scrub
 from spillq.testing import ScriptedSender, let_time_pass
 from tests.delivery.receiver import Receiver
+from tests.delivery.verdicts import verdict_on
 
 NOW = 1_800_000_000.0
 

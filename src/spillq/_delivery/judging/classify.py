@@ -77,13 +77,6 @@ class Judge:
                 )
 
 
-def verdict_on(
-    outcome: object, hook: Classifier | None, now: float, batch: LeaseBase[Any] | None = None
-) -> Verdict | None:
-    """Judge one outcome by itself, with no warning."""
-    return Judge(hook, warn=False).verdict_on(outcome, now, batch)
-
-
 def _of_choice(chosen: object, outcome: object) -> Verdict | None:
     found = chosen() if isinstance(chosen, type) else chosen
     if isinstance(found, Delivered):
