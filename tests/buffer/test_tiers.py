@@ -1,5 +1,6 @@
 """Spilling, order, write-behind and reopening."""
 
+import asyncio
 import os
 import stat
 
@@ -7,7 +8,10 @@ import pytest
 
 from spillq import BufferClosed, ConfigError, DropReason, EntryTooLarge, RetryBuffer, StoreError
 from spillq._format.chunk import ENTRY_OVERHEAD
+from spillq._storage.lmdb import datafile
 from spillq._storage.lmdb.store import LmdbStore
+from spillq.aio import AsyncRetryBuffer
+from tests.durability.faults import Fault
 from tests.support import allocated_bytes, assert_balanced, drain, eventually, noise, number_of
 
 SIZE = 1000 - ENTRY_OVERHEAD  # so that an entry costs 1000
@@ -38,6 +42,36 @@ def test_a_spill_moves_what_a_large_entry_needs(open_buffer):
     fill(buffer, 10)
     buffer.push(bytes(7000))
     assert buffer.stats().disk_entries == 8
+
+
+@pytest.mark.parametrize("buried", [False, True], ids=["released", "a dead letter that finds no room"])
+def test_entries_that_a_spill_has_cut_through_come_back_whole(open_buffer, monkeypatch, clock, buried):
+    buffer = open_buffer(max_memory_bytes=10_000, sync_interval=None, clock=clock)
+    fill(buffer, 10)
+    full = Fault(monkeypatch, (datafile, "write_blocks"))
+    full.on = False
+
+    async def lease_while_a_push_waits_to_spill_five():
+        push = asyncio.create_task(AsyncRetryBuffer.wrap(buffer).push(noise(10, SIZE)))
+        await asyncio.sleep(0)
+        buffer.sync()
+        lease = buffer.lease(8)
+        full.on = buried
+        assert not buried or lease.dead_letter("refused", problem=bytes(450_000))
+        await push
+        return lease
+
+    lease = asyncio.run(lease_while_a_push_waits_to_spill_five())
+    if buried:
+        buffer.lease(1).dead_letter(
+            "refused", problem=bytes(900_000)
+        )  # too much to keep, so the rest go back
+        full.on = False
+        clock.advance(301)
+    lease.release()
+    found = [number_of(*buffer.pop_many(1, "oldest_first")) for _ in range(len(buffer))]
+    assert found == [number for number in range(11) if not (buried and number == 8)]
+    assert assert_balanced(buffer).dropped_entries == 0
 
 
 def test_pop_takes_memory_first_and_oldest_first_is_fifo(open_buffer):

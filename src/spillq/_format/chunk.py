@@ -182,6 +182,12 @@ class Chunk:
         """The entries before `end`, with columns that hold nothing else."""
         return self if end == self.end and not self.low else self.slice(self.start, end)
 
+    def cut_at(self, run: Run, seq: int) -> "list[Chunk]":
+        """This chunk, or its two parts if it has entries on both sides of a position."""
+        if self.start < seq < self.end and self.run == run:
+            return [self.slice(self.start, seq), self.slice(seq, self.end)]
+        return [self]
+
     def only(self, bits: int) -> "Chunk":
         """The entries whose bits are set, counting from `start`."""
         flags = flags_of(bits, self.end - self.start)

@@ -50,7 +50,7 @@ class ChunkList:
     def cut_at(self, run: Run, seq: int) -> None:
         """Leave no chunk with entries on both sides of a position."""
         if (chunk := self.after(run, seq)) and chunk.position < (run, seq):
-            self.replace(chunk, chunk.slice(chunk.start, seq), chunk.slice(seq, chunk.end))
+            self.replace(chunk, *chunk.cut_at(run, seq))
 
     def after(self, run: Run, seq: int) -> Chunk | None:
         """The first chunk that ends after a position."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from itertools import count
 
-from spillq._format.chunk import Chunk, Run, SparseChunk
+from spillq._format.chunk import Chunk, Run
 from spillq._format.chunk_list import ChunkList
 
 
@@ -26,14 +26,12 @@ class Leases:
         self.entries = self.cost = 0
         self.due: list[tuple[float, int, LeaseState]] = []  # a heap, which may hold stale items
         self._maybe_unwritten: dict[LeaseState, None] = {}
-        self._sparse: dict[LeaseState, None] = {}  # those whose entries may lie among others
+        self._maybe_resident: dict[LeaseState, None] = {}
         self._tickets = count()
 
     def add(self, lease: LeaseState, chunk: Chunk) -> None:
-        self.active[lease] = self._maybe_unwritten[lease] = None
+        self.active[lease] = self._maybe_unwritten[lease] = self._maybe_resident[lease] = None
         lease.unsettled.add(chunk)
-        if isinstance(chunk, SparseChunk):
-            self._sparse[lease] = None
         self.entries += chunk.entries
         self.cost += chunk.cost
 
@@ -44,13 +42,16 @@ class Leases:
         if not lease.unsettled.chunks:
             del self.active[lease]
             self._maybe_unwritten.pop(lease, None)
-            self._sparse.pop(lease, None)
+            self._maybe_resident.pop(lease, None)
             if not self.active:
                 self.due.clear()
 
-    def cut_at(self, run: Run, seq: int) -> None:
-        for lease in self._sparse:
-            lease.unsettled.cut_at(run, seq)
+    def cut_at(self, run: Run, resident: int) -> None:
+        """A chunk goes back to one tier, so none may lie on both sides of where memory begins."""
+        for lease in list(self._maybe_resident):
+            lease.unsettled.cut_at(run, resident)
+            if lease.unsettled.after(run, resident) is None:
+                del self._maybe_resident[lease]
 
     def set_expiry(self, lease: LeaseState, at: float) -> None:
         lease.expires_at = at

@@ -112,7 +112,8 @@ class Moves:
                 continue
             if target.dead:
                 part.retry = replace(part.retry, not_before=state.now + _SECOND_TRY)
-            move.source.put_back(part, state.now)
+            for side in part.cut_at(state.run, move.source.resident):
+                move.source.put_back(side, state.now)
             del self.begun[move]
             for copy in copies:
                 state.evict(target, copy, Outcome.MOVED_BACK)

@@ -32,7 +32,7 @@ def repair(state: State) -> None:
             del leases.active[lease]
     leased = list(state.leased_chunks())
     leases.entries, leases.cost = sum(map(len, leased)), sum(chunk.cost for chunk in leased)
-    leases._maybe_unwritten, leases._sparse = dict(leases.active), dict(leases.active)
+    leases._maybe_unwritten, leases._maybe_resident = dict(leases.active), dict(leases.active)
     _repair_log(state, state.live, leased, placed)
     leases.cut_at(state.run, state.live.resident)
     state.live.scans.reopen_all()
