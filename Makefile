@@ -1,4 +1,5 @@
 PYTHON ?= python3
+LATEST_PYTHON ?= python3.15
 BIN := .venv/bin
 LOWEST := .venv/lowest
 INSTALL := pip install --quiet $(PIP_OPTIONS)
@@ -63,11 +64,9 @@ $(BIN)/python:
 	$(BIN)/$(INSTALL) --editable ".[$*]"
 	touch $@
 
-# urllib3 is pinned last: botocore excludes 2.2.0, and pip would try every botocore back to 2018.
+# On the latest Python, so that two runs of the tests cover both versions of it.
 $(LOWEST)/.installed: pyproject.toml .ci/lowest.py | $(BIN)/python
-	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LATEST_PYTHON) -m venv --clear $(LOWEST)
 	$(PYTHON) .ci/lowest.py >$(LOWEST)/pins.txt
-	grep -v '^urllib3==' $(LOWEST)/pins.txt >$(LOWEST)/constraints.txt
-	$(LOWEST)/bin/$(INSTALL) --constraint $(LOWEST)/constraints.txt --editable ".[test]"
-	$(LOWEST)/bin/$(INSTALL) --no-deps --requirement $(LOWEST)/pins.txt
+	$(LOWEST)/bin/$(INSTALL) --constraint $(LOWEST)/pins.txt --editable ".[test]"
 	touch $@

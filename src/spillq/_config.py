@@ -4,15 +4,13 @@ import io
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from spillq._errors import ConfigError
 from spillq._forwarder_settings import ForwarderSettings
 from spillq._settings import BufferSettings, PathLike, checked, is_url, parse_path, redact, rules
-
-S = TypeVar("S", bound=Struct)
 
 ConfigSource = PathLike | Mapping[str, Any] | None
 
@@ -32,12 +30,12 @@ class Given(NamedTuple):
     origin: str  # ARGUMENT, DEFAULT, a variable's name or a file's path
 
 
-def resolve(kind: type[S], arguments: Mapping[str, object]) -> S:
+def resolve[S: Struct](kind: type[S], arguments: Mapping[str, object]) -> S:
     """Read and check the given settings. The rest come from variables, or keep their defaults."""
     return settings_from(kind, gather(None, next(it for it in TABLES if TABLES[it] is kind), arguments))
 
 
-def settings_from(kind: type[S], given: Mapping[str, Given]) -> S:
+def settings_from[S: Struct](kind: type[S], given: Mapping[str, Given]) -> S:
     return kind(**{name: _read(kind, name, it.value) for name, it in given.items()})
 
 

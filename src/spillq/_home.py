@@ -3,20 +3,17 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 import platformdirs
 
 from spillq._clock import Throttle
 from spillq._errors import EncryptionKeyError, StoreError
 
-T = TypeVar("T")
-
 logger = logging.getLogger("spillq")
 _once = Throttle()
 
 
-def open_at_home(name: str, on_disk: Callable[[Path], T], in_memory: Callable[[], T]) -> T:
+def open_at_home[T](name: str, on_disk: Callable[[Path], T], in_memory: Callable[[], T]) -> T:
     """Nobody asked for this directory, so delivery must not depend on it."""
     directory = None
     try:

@@ -53,7 +53,7 @@ Sample = tuple[str, dict[str, str], float]
 class _Process(NamedTuple):
     run: str
     stats: Stats
-    delivery: "DeliveryStatus | ForwarderStatus | None"
+    delivery: DeliveryStatus | ForwarderStatus | None
 
 
 class Sources:

@@ -33,7 +33,7 @@ def flags_of(bits: int, width: int = 0) -> bytes:
 def spans_of(numbers: Sequence[int]) -> list[tuple[int, int]]:
     """Numbers in order, as ranges of consecutive ones."""
     ends = [number + 1 for number in numbers]
-    gaps = list(map(sub, numbers[1:], ends))
+    gaps = list(map(sub, numbers[1:], ends, strict=False))
     return list(
         zip([numbers[0], *compress(numbers[1:], gaps)], [*compress(ends, gaps), ends[-1]], strict=True)
     )

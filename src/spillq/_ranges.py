@@ -2,13 +2,10 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from typing import Any, Generic, Self, TypeVar
-
-K = TypeVar("K", bound=Any)  # anything ordered
-V = TypeVar("V")
+from typing import Any, Self
 
 
-class SpanMap(Generic[K, V]):
+class SpanMap[K: Any, V]:
     """Disjoint ranges in order. Neighbours with equal values are merged."""
 
     __slots__ = ("_ends", "_starts", "_values")
@@ -88,5 +85,5 @@ class SpanMap(Generic[K, V]):
         return [(low, high) for low, high, value in self.cover(start, end) if value is not None]
 
 
-class RangeMap(SpanMap[int, V]):
+class RangeMap[V](SpanMap[int, V]):
     __slots__ = ()

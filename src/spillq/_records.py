@@ -3,17 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
-
-T = TypeVar("T")
 
 Order = Literal["memory_first", "oldest_first"]
 EntryState = Literal["queued", "delayed", "leased", "dead"]
 
 
-class Codec(Protocol[T]):
+class Codec[T](Protocol):
     """Turns typed entries into bytes (or any msgpack value) and back."""
 
     def encode(self, value: T, /) -> Any: ...
@@ -43,10 +41,10 @@ class Totals(Struct, frozen=True, gc=False):
     events: int = 0
     bytes: int = 0
 
-    def __add__(self, other: "Totals") -> "Totals":
+    def __add__(self, other: Totals) -> Totals:
         return Totals(self.entries + other.entries, self.events + other.events, self.bytes + other.bytes)
 
-    def __sub__(self, other: "Totals") -> "Totals":
+    def __sub__(self, other: Totals) -> Totals:
         return Totals(self.entries - other.entries, self.events - other.events, self.bytes - other.bytes)
 
     def __bool__(self) -> bool:
@@ -129,7 +127,7 @@ class PushManyResult(_Result, frozen=True, gc=False):
         return [entry_id(self._run, seq) for seqs in self._seqs for seq in seqs]
 
 
-class Entry(Struct, Generic[T], frozen=True):
+class Entry[T](Struct, frozen=True):
     """One entry as it was when it was read. Times are seconds since the epoch."""
 
     id: str
@@ -147,7 +145,7 @@ class Entry(Struct, Generic[T], frozen=True):
     not_before: float | None
 
 
-class DeadLetter(Entry[T], Generic[T], frozen=True):
+class DeadLetter[T](Entry[T], frozen=True):
     """An entry that was given up on. `problem` is the server's own account of why."""
 
     reason: str

@@ -7,7 +7,7 @@ from datetime import timedelta
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, TypeVar, get_args, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args, get_type_hints
 
 from msgspec import Struct
 
@@ -25,9 +25,6 @@ from spillq._units import (
     parse_switch,
 )
 
-V = TypeVar("V")
-N = TypeVar("N", int, float)
-
 Size = int | str
 Duration = float | str | timedelta
 PathLike = str | os.PathLike[str]
@@ -44,7 +41,7 @@ class Rule(NamedTuple):
     meaning: str
 
 
-def checked(name: str, value: object, parse: Callable[[object], V]) -> V:
+def checked[V](name: str, value: object, parse: Callable[[object], V]) -> V:
     """Read one setting or argument, or raise ConfigError naming it."""
     try:
         return parse(value)
@@ -67,7 +64,7 @@ def redact(url: str) -> str:
     return scheme + ("***@" if credentials else "") + place + ("?***" if query else "")
 
 
-def optional(parse: Callable[[object], V]) -> Callable[[object], V | None]:
+def optional[V](parse: Callable[[object], V]) -> Callable[[object], V | None]:
     """Also accept None, which files and variables spell `none`."""
 
     def read(value: object) -> V | None:
@@ -77,7 +74,9 @@ def optional(parse: Callable[[object], V]) -> Callable[[object], V | None]:
     return read
 
 
-def at_least(least: N, parse: Callable[[object], N], show: Callable[[N], str] = str) -> Callable[[object], N]:
+def at_least[N: (int, float)](
+    least: N, parse: Callable[[object], N], show: Callable[[N], str] = str
+) -> Callable[[object], N]:
     def read(value: object) -> N:
         if (number := parse(value)) < least:
             raise ValueError(f"it must be at least {show(least)}")
@@ -86,7 +85,7 @@ def at_least(least: N, parse: Callable[[object], N], show: Callable[[N], str] = 
     return read
 
 
-def above_zero(parse: Callable[[object], N]) -> Callable[[object], N]:
+def above_zero[N: (int, float)](parse: Callable[[object], N]) -> Callable[[object], N]:
     def read(value: object) -> N:
         if not (number := parse(value)):
             raise ValueError("it must be above zero")

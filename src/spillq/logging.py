@@ -28,7 +28,7 @@ _STANDARD = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))) | {"m
 _SCALARS = frozenset({str, int, bool, type(None)})
 _PLAIN_FORMATTER = logging.Formatter()
 
-_outdated: "weakref.WeakSet[Forwarder[Any]]" = weakref.WeakSet()  # of handlers that `dictConfig` has closed
+_outdated: weakref.WeakSet[Forwarder[Any]] = weakref.WeakSet()  # of handlers that `dictConfig` has closed
 
 
 class _Thread(threading.local):
@@ -101,7 +101,7 @@ class BufferHandler(logging.Handler):
             payload = self.to_payload(record)
             try:
                 self._push(payload)
-            except (EntryTooLarge, BufferClosed):
+            except EntryTooLarge, BufferClosed:
                 self.buffer.offer(payload)  # counts the loss
         except Exception:
             self.handleError(record)

@@ -39,7 +39,7 @@ class Program:
         assert self._process.poll() is None, f"{self._command[0]} has exited"
         try:
             self._ready()
-        except (OSError, psycopg.OperationalError, urllib3.exceptions.HTTPError):
+        except OSError, psycopg.OperationalError, urllib3.exceptions.HTTPError:
             return False
         return True
 

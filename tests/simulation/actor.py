@@ -141,7 +141,9 @@ class Actor:
     def push_many(self, first, sizes, attrs):
         numbers = list(range(first, first + len(sizes)))
         with self._call("push_many", numbers, sizes=sizes) as result:
-            result["ids"] = list(self._buffer.push_many(list(map(payload, numbers, sizes)), attrs=attrs).ids)
+            result["ids"] = list(
+                self._buffer.push_many(list(map(payload, numbers, sizes, strict=True)), attrs=attrs).ids
+            )
 
     def sync(self):
         with self._call("sync"):

@@ -89,7 +89,7 @@ class Process:
                 if b"State:\tS" not in status:
                     return [] if self.exit_code() is not None else None
                 switches.append((task, status[status.rfind(b"\nvoluntary_ctxt") :]))
-        except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
+        except FileNotFoundError, ProcessLookupError:  # a thread has just ended
             return None
         return switches
 

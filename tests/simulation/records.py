@@ -16,7 +16,7 @@ class Entry:
     may_be_lost: bool = False
     requeues: int = 0  # each allows one new id
     may_be_dead: bool = False
-    buried_by: "Life | None" = None  # while it should be a dead letter
+    buried_by: Life | None = None  # while it should be a dead letter
     exposed_to: str = "lost"  # the kind of violation if it is missing: what last happened near it
 
 

@@ -63,20 +63,18 @@ def when(moment: float | None, now: float) -> str:
     return f"in {span}" if moment > now else f"{span} ago"
 
 
-def console() -> "Console":
+def console() -> Console:
     from rich.console import Console
 
     width = None if sys.stdout.isatty() else _PIPE_WIDTH
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def show(renderable: "RenderableType") -> None:
+def show(renderable: RenderableType) -> None:
     console().print(renderable)
 
 
-def table(
-    headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)
-) -> "Table":
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, left: Sequence[int] = (0,)) -> Table:
     """A table whose columns are set to the right, but for those in `left`."""
     from rich import box
     from rich.table import Table

@@ -6,7 +6,7 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn, TypeVar, get_args
+from typing import Any, NoReturn, get_args
 
 import click
 from msgspec import Struct
@@ -25,8 +25,6 @@ from spillq.http import HttpSender
 from spillq.http._bodies import BodyFormat
 from spillq.http._endpoint import Compression
 from spillq.http._rules import PresetName
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _LEAST_WAIT = 0.1  # seconds, so that the gap between two sends is not taken for a stall
 
@@ -70,7 +68,7 @@ _OPTIONS = (
 )
 
 
-def endpoint_options(command: F) -> F:
+def endpoint_options[F: Callable[..., Any]](command: F) -> F:
     """Adds `wait`, and the options that `sender_for` takes."""
     for option in reversed(_OPTIONS):
         command = option(command)
@@ -107,7 +105,7 @@ def deliver_and_close(forwarder: Forwarder[Any], location: str, wait: float | No
         if store := overview_of(buffer).store:
             lane = summarize_lane(store, buffer.settings.name)
             remaining = lane.entries if is_url(location) else max(remaining, lane.stranded_entries)
-    except (StoreError, OSError):
+    except StoreError, OSError:
         remaining += stats.handed_over
     return Account(
         location=location,

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from random import Random
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from spillq._buffer import Consumer, RetryBuffer, Steps, lifetime
 from spillq._clock import Clock
@@ -30,8 +30,6 @@ from spillq._platform.waking import Waker
 from spillq._records import DeadLetter
 from spillq._settings import Duration
 
-T = TypeVar("T")
-
 _LOOK = 0.05  # real seconds between a waiting caller's looks at what others may have done to the buffer
 _AFTER_A_BUG = 1.0
 
@@ -44,7 +42,7 @@ def _tell_next(notifications: Notifications) -> object:
     return callback()
 
 
-class ForwarderBase(ABC, Generic[T]):
+class ForwarderBase[T](ABC):
     _batch_type: type[BatchBase[Any]]
 
     def __init__(

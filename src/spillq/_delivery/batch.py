@@ -1,6 +1,7 @@
 """What `send` is given."""
 
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
@@ -8,15 +9,12 @@ from spillq._buffer import Consumer, Lease, LeaseBase, Part, Steps, ids_of
 from spillq._delivery.dispatcher import Dispatcher, Flight
 from spillq._delivery.scrubbing import scrub
 from spillq._errors import StoreError
-from spillq._platform.threads import cached_property
 from spillq._ranges import RangeMap
 from spillq._records import Totals
 from spillq._settings import Duration
 
-T = TypeVar("T")
 
-
-class BatchBase(LeaseBase[T]):
+class BatchBase[T](LeaseBase[T]):
     """A lease whose settling the forwarder keeps count of."""
 
     def __init__(self, consumer: Consumer[T], dispatcher: Dispatcher, flight: Flight) -> None:
@@ -75,7 +73,7 @@ class BatchBase(LeaseBase[T]):
         return count
 
 
-class Batch(BatchBase[T], Lease[T]):
+class Batch[T](BatchBase[T], Lease[T]):
     """Entries with the same attrs, in order. What `send` returns or raises settles those it has not.
 
     For an API that answers for each item, settle a part with `ack`, `release`, `fail` or `dead_letter`.

@@ -24,7 +24,7 @@ from spillq._storage.lmdb.store import LmdbStore
 _FILE = re.compile(r"\.(.+)\.([0-9a-f]*-[0-9a-f]*-[0-9a-f]*)\.destination")
 _TURN_TRIES, _TURN_PAUSE = 200, 0.005
 
-_claims: "set[weakref.ref[Claim]]" = set()
+_claims: set[weakref.ref[Claim]] = set()
 
 
 class Trace(NamedTuple):

@@ -37,7 +37,7 @@ class Destination(Struct, frozen=True):
         return cls(url=_digest((_without_secrets(url), tenants)), credentials=credentials)
 
     @classmethod
-    def of(cls, send: object, name: str | None = None) -> "Destination":
+    def of(cls, send: object, name: str | None = None) -> Destination:
         if name:
             return cls(name=_digest(name))
         if isinstance(own := inspect.getattr_static(send, "destination", None), Destination):
@@ -67,7 +67,7 @@ class Destination(Struct, frozen=True):
         name, url, function = label.split("-")
         return cls(name, url, function)
 
-    def differs_from(self, other: "Destination") -> bool:
+    def differs_from(self, other: Destination) -> bool:
         if self.name or other.name:  # naming one is how a deploy says that only the URL has changed
             return bool(self.name and other.name and self.name != other.name)
         if self.url and other.url:

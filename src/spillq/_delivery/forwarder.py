@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
 from inspect import iscoroutinefunction
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 from spillq._buffer import RetryBuffer
 from spillq._delivery.base import ForwarderBase
@@ -23,8 +23,6 @@ from spillq._platform.threads import start_thread_or_greenlet
 from spillq._platform.waking import ThreadWaker, Waker, complete
 from spillq._records import DeadLetter
 from spillq._settings import Duration
-
-T = TypeVar("T")
 
 _AFTER_FORK = 0.25  # seconds that a child leaves the disk alone, since most children exec or exit at once
 
@@ -44,7 +42,7 @@ class _ThreadTurns:
         self._lock.release()
 
 
-class Forwarder(ForwarderBase[T]):
+class Forwarder[T](ForwarderBase[T]):
     """Drains a buffer through `send`, in the background, through any outage. It starts at once.
 
     `send(batch)` returns to mean delivered, or raises Unavailable, Unauthorized, Rejected or BatchTooLarge.

@@ -5,7 +5,6 @@ import time
 from contextvars import ContextVar
 from datetime import UTC, timedelta
 from enum import IntEnum
-from typing import TypeVar
 
 from spillq._errors import SpillqError
 
@@ -86,8 +85,6 @@ class Delivered:
     """What a `classify` hook returns for an outcome that counts as success, such as "already exists"."""
 
 
-E = TypeVar("E", bound=DeliveryError)
-
 _BY_STATUS: dict[int, type[DeliveryError]] = {
     **dict.fromkeys((400, 422), Rejected),
     **dict.fromkeys((401, 403, 407), Unauthorized),
@@ -103,7 +100,7 @@ def by_name(*rows: tuple[type[DeliveryError], str]) -> dict[str, type[DeliveryEr
     return {name: kind for kind, names in rows for name in names.split()}
 
 
-def as_hint(error: E) -> E:
+def as_hint[E: DeliveryError](error: E) -> E:
     """Mark an error as read from a status or an exception. That is a hint, and not the sender's own word."""
     if isinstance(error, Rejected):
         error.blame = Blame.LIKELY
@@ -121,7 +118,7 @@ def inferred(
     return error if kind is Unavailable else as_hint(error)
 
 
-def reworded(error: E, reason: str, problem: object) -> E:
+def reworded[E: DeliveryError](error: E, reason: str, problem: object) -> E:
     error.args, error.reason, error.problem = (reason,), reason, problem
     return error
 
@@ -148,7 +145,7 @@ def _seconds_in(text: str, now: float) -> float:
     try:
         date = parsedate_to_datetime(text)
         return date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return math.nan
 
 

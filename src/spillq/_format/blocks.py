@@ -91,7 +91,7 @@ def decode_block(
         len(index.metas) > 1 and not summary.keyed
     ):  # equal ones become one object, which is quicker to compare
         known: dict[Meta | None, Meta | None] = {}
-        metas = list(map(known.setdefault, metas, metas))
+        metas = list(map(known.setdefault, metas, metas, strict=False))
     if not count == len(payloads) == len(metas) == sum(max(end - start, 0) for start, end in index.ranges):
         raise DamagedValue("its columns differ in length")
     if len(index.origins) not in (0, len(index.ranges)):
@@ -125,7 +125,7 @@ def _by_range(run: Run, index: _Index, payloads: list[bytes], metas: list[Meta |
 def _by_span(run: Run, index: _Index, payloads: list[bytes], metas: list[Meta | None]) -> Iterator[Chunk]:
     """For the entries that some partitions have left behind, which are seldom neighbours."""
     seqs = list(chain.from_iterable(starmap(range, index.ranges)))
-    if not all(map(lt, seqs, islice(seqs, 1, None))):
+    if not all(map(lt, seqs, islice(seqs, 1, None), strict=False)):
         raise DamagedValue("its entries are out of order")
     low = 0
     while low < len(seqs):

@@ -162,33 +162,33 @@ class Chunk:
         run, shift = self.id_origin
         return (entry_id(run, number + shift) for number in self.numbers)
 
-    def like(self, model: "Chunk") -> Self:
+    def like(self, model: Chunk) -> Self:
         """Take on all that the entries of a chunk share."""
         self.retry, self.epoch, self.skew, self.origin = model.retry, model.epoch, model.skew, model.origin
         self.attrs = model.attrs
         return self
 
-    def slice(self, start: int, end: int) -> "Chunk":
+    def slice(self, start: int, end: int) -> Chunk:
         low, high = start - self.start + self.low, end - self.start + self.low
         return Chunk(
             self.run, start, self.payloads[low:high], self.metas[low:high], self.times[low:high]
         ).like(self)
 
-    def entry_at(self, index: int) -> "Chunk":
+    def entry_at(self, index: int) -> Chunk:
         """One entry of the columns, even one that has left."""
         return self.slice(seq := self.seq_at(index), seq + 1)
 
-    def head(self, end: int) -> "Chunk":
+    def head(self, end: int) -> Chunk:
         """The entries before `end`, with columns that hold nothing else."""
         return self if end == self.end and not self.low else self.slice(self.start, end)
 
-    def cut_at(self, run: Run, seq: int) -> "list[Chunk]":
+    def cut_at(self, run: Run, seq: int) -> list[Chunk]:
         """This chunk, or its two parts if it has entries on both sides of a position."""
         if self.start < seq < self.end and self.run == run:
             return [self.slice(self.start, seq), self.slice(seq, self.end)]
         return [self]
 
-    def only(self, bits: int) -> "Chunk":
+    def only(self, bits: int) -> Chunk:
         """The entries whose bits are set, counting from `start`."""
         flags = flags_of(bits, self.end - self.start)
         numbers = self.numbers
@@ -201,10 +201,10 @@ class Chunk:
         times = list(compress(whole.times, flags))
         return chunk_of(self.run, list(compress(numbers, flags)), payloads, metas, times).like(self)
 
-    def consecutive_parts(self) -> "list[Chunk]":
+    def consecutive_parts(self) -> list[Chunk]:
         return [self]
 
-    def view(self) -> "Chunk":
+    def view(self) -> Chunk:
         """A second chunk over the same columns, which stays as it is when this one is split."""
         twin = object.__new__(type(self))
         twin.run, twin.low, twin.entries = self.run, self.low, self.entries
@@ -213,12 +213,12 @@ class Chunk:
         twin.events, twin.size, twin.cost = self.events, self.size, self.cost
         return twin.like(self)
 
-    def without_payloads(self) -> "Chunk":
+    def without_payloads(self) -> Chunk:
         twin = self.view()
         twin.payloads, twin.times = [], []
         return twin
 
-    def without(self, part: "Chunk") -> "list[Chunk]":
+    def without(self, part: Chunk) -> list[Chunk]:
         """What is left once a slice is taken out. It may be this chunk, changed."""
         if part.start != self.start:
             sides = (self.start, part.start), (part.end, self.end)
@@ -226,12 +226,12 @@ class Chunk:
         self.advance(part)
         return [self]
 
-    def advance(self, head: "Chunk") -> None:
+    def advance(self, head: Chunk) -> None:
         low = self.low + head.entries
         self.start, self.low = self.seq_at(low), low
         self.subtract(head)
 
-    def extend(self, following: "Chunk") -> None:
+    def extend(self, following: Chunk) -> None:
         self.payloads += following.payloads
         self.metas += following.metas
         self.times += following.times
@@ -240,7 +240,7 @@ class Chunk:
         self.size += following.size
         self.cost += following.cost
 
-    def subtract(self, part: "Chunk") -> None:
+    def subtract(self, part: Chunk) -> None:
         self.entries -= part.entries
         self.events -= part.events
         self.size -= part.size

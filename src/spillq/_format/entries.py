@@ -1,12 +1,12 @@
 """Chunks as the records that users see. Decoding happens here, outside the lock."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from spillq._format.chunk import Chunk, Meta, is_uniform, position_of
 from spillq._format.dead_record import unpack_dead_record
 from spillq._format.payload import attrs_of, decode, key_of, unpack
-from spillq._platform.threads import cached_property
 from spillq._records import Codec, DeadLetter, Entry, EntryState, LostEntry
 
 

@@ -42,7 +42,7 @@ class MarkMap:
         """Whether entries have left from among others, and not only from the front."""
         return bool(self.scattered.pages) or len(self.ranges) > 2
 
-    def copy(self) -> "MarkMap":
+    def copy(self) -> MarkMap:
         twin = MarkMap()
         twin.ranges, twin.scattered = self.ranges.copy(), Bitmap(self.scattered.pages.copy())
         return twin

@@ -127,7 +127,7 @@ def label(meta: Meta | None, key: str | None, attrs: Mapping[str, str] | None, e
     if attrs is not None:
         try:
             packed_attrs = _pack_attrs(*attrs.items())
-        except (TypeError, AttributeError):
+        except TypeError, AttributeError:
             raise InvalidEntry("attrs must map strings to strings") from None
     if key is not None:
         if not isinstance(key, str):

@@ -26,5 +26,5 @@ def decode_report(data: bytes | None) -> Report | None:
     """Read a published report. It is not written atomically, so it may be unreadable."""
     try:
         return msgspec.json.decode(data or b"", type=Report)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         return None

@@ -118,7 +118,7 @@ def _read_copy(site: SegmentPath, cipher: Cipher | None) -> Contents:
             if lacks_key and not is_intact(block.data, context_of(key, block.header)):
                 raise DamagedValue
             chunks = [] if lacks_key else decode_block(key, Run(0, key.run), block, cipher)
-        except (DamagedValue, struct.error):
+        except DamagedValue, struct.error:
             damaged += 1
             continue
         if summary.end <= site.limit:
@@ -140,7 +140,7 @@ def _copied_blocks(path: str, problems: list[str]) -> Iterator[Block]:
         try:
             datafile.check(copy := shutil.copyfile(path, f"{scratch}/segment"))
             yield from (Block(header, bytes(data)) for header, data in datafile.read_blocks(copy))
-        except (FileNotFoundError, IsADirectoryError, shutil.SpecialFileError):
+        except FileNotFoundError, IsADirectoryError, shutil.SpecialFileError:
             problems.append("the file is missing")
         except SegmentGone as error:
             problems.append(str(error).replace(copy, "the file"))

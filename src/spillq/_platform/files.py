@@ -44,7 +44,7 @@ def write_file(path: str, data: bytes = b"", *, durable: bool = False, append: b
 def remove_file(path: str) -> None:
     try:
         os.unlink(path)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         pass
     except OSError:
         if not os.path.isdir(path):
@@ -78,5 +78,5 @@ def list_directory(path: str | Path) -> list[str]:
     """The names in order; none if the directory is gone."""
     try:
         return sorted(os.listdir(path))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return []

@@ -15,7 +15,7 @@ _PROBE_RETRIES = 200
 
 _descriptors: set[int] = set()
 _descriptors_lock = RLock()
-_guards: "set[weakref.ref[ForkGuard]]" = set()
+_guards: set[weakref.ref[ForkGuard]] = set()
 _forking = threading.local()
 
 
@@ -39,20 +39,20 @@ class PathLock:
         self._pid = os.getpid()
 
     @classmethod
-    def on_directory(cls, path: str) -> "PathLock | None":
+    def on_directory(cls, path: str) -> PathLock | None:
         """None if it is gone, or a live process has it."""
         return cls._take(path, os.O_RDONLY | os.O_DIRECTORY)
 
     @classmethod
-    def on_file(cls, path: str, *, create: bool = True) -> "PathLock | None":
+    def on_file(cls, path: str, *, create: bool = True) -> PathLock | None:
         """The same for a file. NFS locks only what is open for writing."""
         return cls._take(path, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT if create else 0))
 
     @classmethod
-    def _take(cls, path: str, flags: int) -> "PathLock | None":
+    def _take(cls, path: str, flags: int) -> PathLock | None:
         try:
             lock = cls(path, flags)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
         try:
             if lock._acquire():
@@ -98,7 +98,7 @@ class PathLock:
         """Whether the path still names what was opened."""
         try:
             return os.path.samestat(os.stat(self._path), self.status())
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return False
 
     def close(self) -> None:

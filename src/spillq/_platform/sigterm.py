@@ -37,12 +37,12 @@ class Buffer(Protocol):
 
 class _ThreadState(threading.local):
     has_tried = False  # and could not take the signal
-    mask: "set[int] | None" = None  # from before a fork
+    mask: set[int] | None = None  # from before a fork
 
 
 _buffers: dict[Buffer, None] = {}
 _wanted_by: set[Buffer] = set()
-_watched: "weakref.ref[object] | None" = None
+_watched: weakref.ref[object] | None = None
 _needed_modules: tuple[str, ...] = ()
 _signalled_at = math.inf
 _heard = 0  # how often the handler has run

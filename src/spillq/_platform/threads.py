@@ -8,27 +8,9 @@ import _thread
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 RLock: Callable[[], Any] = _thread.RLock  # gevent leaves this one alone
-
-
-if TYPE_CHECKING or sys.version_info >= (3, 12):
-    from functools import cached_property as cached_property
-else:
-
-    class cached_property:
-        """Python 3.11's takes one lock for all instances, which a fork can leave held for good."""
-
-        def __init__(self, compute: Callable[[Any], object]) -> None:
-            self._compute, self.__doc__ = compute, compute.__doc__
-
-        def __get__(self, instance: object, owner: type) -> object:
-            if instance is None:
-                return self
-            return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 def _is_patched() -> bool:
@@ -73,7 +55,7 @@ class Thread:
         self._running.acquire()
 
     @classmethod
-    def start(cls, name: str, work: Callable[[], object]) -> "Thread | None":
+    def start(cls, name: str, work: Callable[[], object]) -> Thread | None:
         """None if the interpreter is exiting, or out of threads."""
         thread = cls(work)
         try:
@@ -109,7 +91,7 @@ class Overdue(Exception):
     """The work has not ended in time, and goes on."""
 
 
-def within(seconds: float, work: Callable[[], T]) -> T:
+def within[T](seconds: float, work: Callable[[], T]) -> T:
     """Do work that may hang, and raise Overdue if it does."""
     results: list[T] = []
     errors: list[BaseException] = []

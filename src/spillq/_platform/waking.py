@@ -6,9 +6,7 @@ The buffer's own use `types.coroutine`, so that one which a signal keeps from st
 
 import threading
 from collections.abc import Awaitable, Coroutine, Generator
-from typing import Any, Protocol, Self, TypeVar
-
-T = TypeVar("T")
+from typing import Any, Protocol, Self
 
 
 class Waker(Protocol):
@@ -24,7 +22,7 @@ class ThreadWaker:
 
     __slots__ = ("_lock",)
 
-    def __init__(self, lock: "threading.Lock | None" = None) -> None:
+    def __init__(self, lock: threading.Lock | None = None) -> None:
         """Under gevent, only the waiting greenlet waits, unless a real `lock` is given."""
         self._lock = lock or threading.Lock()
         self._lock.acquire()
@@ -40,11 +38,11 @@ class ThreadWaker:
         self._lock.acquire(timeout=seconds)
         return self
 
-    def __await__(self) -> Generator[None, None, None]:
+    def __await__(self) -> Generator[None]:
         yield from ()
 
 
-def complete(routine: Coroutine[Any, Any, T] | Generator[Any, Any, T]) -> T:
+def complete[T](routine: Coroutine[Any, Any, T] | Generator[Any, Any, T]) -> T:
     try:
         routine.send(None)
     except StopIteration as stop:

@@ -1,7 +1,7 @@
 """The envelope of every stored value: checksum, version, compression and encryption."""
 
 import struct
-import sys
+from compression import zstd
 from enum import IntEnum
 
 import lz4.block
@@ -10,11 +10,6 @@ from xxhash import xxh3_64_intdigest
 from spillq._errors import EncryptionKeyError, StoreError
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Bytes, SegmentKey
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 FRAME_VERSION = 1
 

@@ -31,7 +31,7 @@ class Summary(Struct, frozen=True, gc=False):
     oldest_ms: int
     newest_ms: int
 
-    def __add__(self, later: "Summary") -> "Summary":
+    def __add__(self, later: Summary) -> Summary:
         totals, keyed = self.totals + later.totals, self.keyed + later.keyed
         times = min(self.oldest_ms, later.oldest_ms), max(self.newest_ms, later.newest_ms)
         return Summary(self.first, later.end, totals, keyed, *times)
@@ -41,7 +41,7 @@ class Summary(Struct, frozen=True, gc=False):
         return _HEADER.pack(self.end, self.first, *counts, self.oldest_ms, self.newest_ms)
 
     @classmethod
-    def unpack(cls, header: Bytes) -> "Summary":
+    def unpack(cls, header: Bytes) -> Summary:
         end, first, entries, events, size, keyed, oldest_ms, newest_ms = _HEADER.unpack(header)
         return cls(first, end, Totals(entries, events, size), keyed, oldest_ms, newest_ms)
 
@@ -156,7 +156,7 @@ class StoreSession(Protocol):
     def sync(self) -> None:
         """Make every earlier change durable."""
 
-    def read(self, key: SegmentKey, start: int) -> Generator[Block, None, None]:
+    def read(self, key: SegmentKey, start: int) -> Generator[Block]:
         """Yield the blocks that end after entry `start`. A block's data is valid until the next is taken."""
 
     def mark(self, key: SegmentKey, marks: Marks) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Self, TypeVar, Unpack
+from typing import Self, Unpack
 
 from spillq import DeadLetter, Receipt, RetryBuffer, SpillqError, Unavailable
 from spillq._buffer.aio import AsyncLease, AsyncRetryBuffer, LoopWaker
@@ -16,16 +16,14 @@ from spillq._forwarder_settings import ForwarderOptions
 from spillq._platform.waking import Waker
 from spillq._settings import Duration
 
-T = TypeVar("T")
-
 _running: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
 
-class AsyncBatch(BatchBase[T], AsyncLease[T]):
+class AsyncBatch[T](BatchBase[T], AsyncLease[T]):
     """A `Batch` for an async `send`."""
 
 
-class AsyncForwarder(ForwarderBase[T]):
+class AsyncForwarder[T](ForwarderBase[T]):
     """A `Forwarder` with an async `send`. It starts at once, on the running loop.
 
     `send` and `on_dead_letter` are called on the loop, and what they return is awaited if it can be.

@@ -75,7 +75,7 @@ def _element(payload: Any) -> bytes:
 def is_json(data: bytes) -> bool:
     try:
         _check(data)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     return True
 
@@ -84,7 +84,7 @@ def to_json(value: Any) -> bytes:
     try:
         try:
             return _encode(value)
-        except (UnicodeEncodeError, TypeError):
+        except UnicodeEncodeError, TypeError:
             # msgspec takes no lone surrogate, nor None or a bool as a key.
             return json.dumps(value, default=msgspec.to_builtins, allow_nan=False).encode()
     except (TypeError, ValueError, RecursionError) as error:

@@ -13,7 +13,7 @@ import urllib3
 
 _PIECE = 64 << 10  # each earns a time-out of its own, so a slow link can still carry a large body
 
-_current: ContextVar["Deadline"] = ContextVar("spillq.deadline")
+_current: ContextVar[Deadline] = ContextVar("spillq.deadline")
 
 
 class Deadline:

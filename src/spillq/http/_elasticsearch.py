@@ -61,7 +61,7 @@ def _read(response: Response) -> tuple[Failures, int]:
         return {}, 0
     try:
         answer = msgspec.json.decode(response.body)
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except msgspec.DecodeError, ValueError, RecursionError:
         raise DeliveryError("the bulk answer is cut short, or is not JSON") from None
     failures = failed_items(answer)
     return (failures, len(answer["items"])) if failures else ({}, 0)

@@ -127,7 +127,7 @@ def _read(answer: urllib3.BaseHTTPResponse) -> bytes:
     try:
         while len(content) < MAX_ANSWER_BYTES and (piece := answer.read1(_READ, decode_content=True)):
             content += piece
-    except (HTTPError, OSError):
+    except HTTPError, OSError:
         # The status has arrived, and it decides, unless the rest could have named items that failed.
         if answer.status < 300 and (content[:1] == b"{" or "json" in answer.headers.get("content-type", "")):
             raise

@@ -94,7 +94,7 @@ def _lines_of(entry: Entry[Any], owner: int, tick: int) -> Iterator[_Line]:
 def _failed_entries(lines: Sequence[_Line], response: Response) -> Failures | None:
     try:
         answer = msgspec.json.decode(response.body, type=dict[str, Any])
-    except (msgspec.DecodeError, ValueError, RecursionError):
+    except msgspec.DecodeError, ValueError, RecursionError:
         return None
     said = str(answer.get("error") or answer.get("message"))
     if response.status not in (400, 422) or "partial write" not in said:
@@ -112,7 +112,7 @@ def _failed_entries(lines: Sequence[_Line], response: Response) -> Failures | No
 def _numbered(lines: Sequence[_Line], data: Any, response: Response) -> Failures | None:
     try:
         faults = {it["line_number"] - 1: it["error_message"] for it in data}
-    except (TypeError, KeyError):
+    except TypeError, KeyError:
         return None
     if len(faults) >= _MOST_LISTED or not faults.keys() <= set(range(len(lines))):
         return None

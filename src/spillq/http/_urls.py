@@ -13,7 +13,7 @@ from spillq._delivery.scrubbing import scrub
 def checked_url(name: str, url: str, other_schemes: tuple[str, ...] = ()) -> Url:
     try:
         parsed = parse_url(url)
-    except (LocationParseError, TypeError):
+    except LocationParseError, TypeError:
         parsed = Url()
     if parsed.scheme not in ("http", "https", *other_schemes) or not parsed.host:
         shown = scrub(url).rpartition("@")[2]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import entry_points
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from msgspec import Struct
 from opentelemetry.util.re import parse_env_headers
@@ -17,8 +17,6 @@ from spillq._units import parse_duration
 from spillq.http._endpoint import Compression
 from spillq.http._headers import checked_headers
 from spillq.otel._signals import Signal
-
-T = TypeVar("T")
 
 logger = logging.getLogger("spillq")
 
@@ -85,7 +83,7 @@ class Options:
     def variable(self, name: str) -> str | None:
         return self._own_variable(name) or os.environ.get(PREFIX + name, "").strip() or None
 
-    def parsed(self, name: str, parse: Callable[[str], T], default: T) -> T:
+    def parsed[T](self, name: str, parse: Callable[[str], T], default: T) -> T:
         return from_variables((self._own_name(name), PREFIX + name), parse, default)
 
     def _own_variable(self, name: str) -> str | None:
@@ -130,7 +128,7 @@ class Options:
         return None
 
 
-def from_variables(variables: Iterable[str], parse: Callable[[str], T], default: T) -> T:
+def from_variables[T](variables: Iterable[str], parse: Callable[[str], T], default: T) -> T:
     """The first that is set, in any letter case. As the specification says, an unknown value is ignored."""
     for variable in variables:
         if text := os.environ.get(variable, "").strip():

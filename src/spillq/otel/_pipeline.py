@@ -30,7 +30,7 @@ class Flush(NamedTuple):
     is_safe: bool = False  # delivered or durable
 
 
-_open: dict["Pipeline", None] = {}
+_open: dict[Pipeline, None] = {}
 
 
 class Pipeline:

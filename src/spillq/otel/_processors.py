@@ -1,7 +1,7 @@
 """The span and log processors, which take the place of the SDK's batch processors."""
 
 from copy import copy
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
@@ -10,8 +10,6 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from spillq import ConfigError
 from spillq.otel._exporters import BufferedLogExporter, BufferedSpanExporter
 from spillq.otel._logs_sdk import logs
-
-E = TypeVar("E", BufferedSpanExporter, BufferedLogExporter)
 
 _NO_CONTEXT = Context()
 
@@ -28,7 +26,7 @@ class LogExporter(BufferedLogExporter):
     _linger = 0.0
 
 
-class _Processor(Generic[E]):
+class _Processor[E: (BufferedSpanExporter, BufferedLogExporter)]:
     _kind: type[E]
     _own_kind: type[E]
 

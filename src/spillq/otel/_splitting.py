@@ -22,7 +22,9 @@ class Splitter:
     def send(self, batch: Batch[bytes]) -> list[bytes]:
         """Deliver a batch, and return the items that were too large, each as a request."""
         ids = [entry.id for entry in batch] if self._remainders or len(batch) == 1 else []
-        requests = list(map(self._remainders.get, ids, batch.payloads)) if ids else batch.payloads
+        requests = (
+            list(map(self._remainders.get, ids, batch.payloads, strict=True)) if ids else batch.payloads
+        )
         too_large = []
         if len(requests) > 1:  # if it is too large, the forwarder halves it
             self._send(b"".join(requests))  # protobuf allows that

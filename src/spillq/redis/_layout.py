@@ -12,8 +12,7 @@ from spillq._storage.protocol import Block, Marks, Segment, SegmentKey, Summary
 
 SEGMENT_OVERHEAD = 512  # bytes charged for a segment's stream entry, pending entry and hash fields
 
-# Not memoryview, which would save a copy: those of msgspec 0.19 have the length of the whole message.
-_blocks_decoder = msgspec.msgpack.Decoder(list[tuple[bytes, bytes]])
+_blocks_decoder = msgspec.msgpack.Decoder(list[tuple[bytes, memoryview]])
 _marks_decoder = msgspec.msgpack.Decoder(tuple[Totals, bytes])
 
 

@@ -70,13 +70,13 @@ class Server:
             except (TypeError, redis.RedisError) as error:
                 raise ConfigError(f"the store's URL has an option that redis-py refuses: {error}") from None
 
-    def link(self) -> "Link":
+    def link(self) -> Link:
         """A client for one session. With a pool of its own, it shares no lock or socket across a fork."""
         client = self._cluster or redis.Redis(connection_pool=redis.ConnectionPool(**self._options))
         return Link(client, self.location, self._options.get("password"))
 
 
-def _cluster_options(client: "redis.RedisCluster") -> dict[str, Any]:
+def _cluster_options(client: redis.RedisCluster) -> dict[str, Any]:
     """A cluster client cannot be copied without I/O, so it has to be fit for use as it is."""
     options: dict[str, Any] = client.get_connection_kwargs()  # type: ignore[no-untyped-call, unused-ignore]
     if not options.get("socket_timeout") or options.get("decode_responses"):

@@ -158,7 +158,7 @@ class RedisSession:
     def sync(self) -> None:
         """Every change has been acknowledged already; how durable that is, the server's settings decide."""
 
-    def read(self, key: SegmentKey, start: int) -> Generator[Block, None, None]:
+    def read(self, key: SegmentKey, start: int) -> Generator[Block]:
         blocks: list[Block] | None
         if self._last_read and self._last_read[0] == key:
             blocks = self._last_read[1]

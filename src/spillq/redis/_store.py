@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import closing
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from spillq import ConfigError
 from spillq._settings import Duration, at_least, checked
@@ -16,7 +16,6 @@ from spillq.redis._session import RedisSession
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
 
-V = TypeVar("V")
 
 _LONGEST = 86_400.0
 
@@ -48,7 +47,7 @@ class RedisStore:
         self,
         url: str | None = None,
         *,
-        client: "Redis | RedisCluster | None" = None,
+        client: Redis | RedisCluster | None = None,
         prefix: str | None = None,
         takeover_after: Duration | None = None,
         timeout: Duration | None = None,
@@ -57,7 +56,7 @@ class RedisStore:
             raise ConfigError("RedisStore needs either a url or a client, and not both")
         options = {} if url is None else options_of_url(url)
 
-        def setting(name: str, given: object, default: object, parse: Callable[[object], V]) -> V:
+        def setting[V](name: str, given: object, default: object, parse: Callable[[object], V]) -> V:
             in_url = options.pop(name, default)
             return checked(name, in_url if given is None else given, parse)
 

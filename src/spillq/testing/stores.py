@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TypeVar
 
 from spillq import RetryBuffer
 from spillq._inspect.lanes import survey
@@ -25,7 +24,6 @@ from spillq.store import (
 
 __all__ = ["StoreContract"]
 
-T = TypeVar("T")
 
 _FOREVER_MS = 1 << 50
 _PATIENCE = 20.0
@@ -77,7 +75,7 @@ def _same(actual: object, expected: object, what: str) -> None:
         raise AssertionError(f"{what}: expected {expected!r:.300}, got {actual!r:.300}")
 
 
-def _soon(condition: Callable[[], T], what: str) -> T:
+def _soon[T](condition: Callable[[], T], what: str) -> T:
     deadline = time.monotonic() + _PATIENCE
     while not (value := condition()):
         _same(time.monotonic() < deadline, True, f"within {_PATIENCE:g} s, {what}")

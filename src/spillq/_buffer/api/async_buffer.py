@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
-from functools import partial
-from typing import Any, Generic, Self, TypeVar, Unpack, cast
+from functools import cached_property, partial
+from typing import Any, Self, Unpack, cast
 
 from spillq._buffer.api.arguments import Part, request_of
 from spillq._buffer.api.async_dead_letters import AsyncDeadLetters
@@ -17,12 +17,9 @@ from spillq._config import ConfigSource
 from spillq._errors import SpillqError
 from spillq._format.chunk import Meta
 from spillq._platform import sigterm
-from spillq._platform.threads import cached_property
 from spillq._records import Codec, Drop, Entry, EntryState, Losses, Order, PushManyResult, PushResult, Stats
 from spillq._settings import BufferOptions, BufferSettings, Duration, PathLike, Size
 from spillq._storage.protocol import Store
-
-T = TypeVar("T")
 
 
 class _FastPathOnly(RetryBuffer[Any]):
@@ -38,7 +35,7 @@ class _FastPathOnly(RetryBuffer[Any]):
         return []
 
 
-class AsyncRetryBuffer(Generic[T]):
+class AsyncRetryBuffer[T]:
     """A `RetryBuffer` whose waits are awaited. The loop never waits for the disk.
 
     Open it with `async with`, or with `await`. A cancelled `pop` or `lease` takes nothing; a push that is

@@ -2,17 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Generic, TypeVar
 
 from spillq._buffer.api.arguments import Part, ids_of
 from spillq._buffer.api.async_waiting import off_loop
 from spillq._buffer.api.dead_letters import DeadLetters
 from spillq._records import DeadLetter
 
-T = TypeVar("T")
 
-
-class AsyncDeadLetters(Generic[T]):
+class AsyncDeadLetters[T]:
     """`DeadLetters` for asyncio. A `requeue` or `purge` that is cancelled still runs to its end."""
 
     def __init__(self, letters: DeadLetters[T]) -> None:

@@ -1,6 +1,6 @@
 """Leases whose settling is awaited."""
 
-from typing import Self, TypeVar
+from typing import Self
 
 from spillq._buffer.api.arguments import Part
 from spillq._buffer.api.async_waiting import run
@@ -8,10 +8,8 @@ from spillq._buffer.api.lease import LeaseBase
 from spillq._records import Entry
 from spillq._settings import Duration
 
-T = TypeVar("T")
 
-
-class AsyncLease(LeaseBase[T]):
+class AsyncLease[T](LeaseBase[T]):
     """A `Lease` for asyncio. Settling takes effect before its first wait, so cancelling cannot undo it.
 
     Leaving an `async with` block acks what is left; an exception or a cancellation releases it.

@@ -4,12 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import TypeVar
 
 from spillq._buffer.runtime.engine import Engine
 from spillq._buffer.state import Steps
-
-T = TypeVar("T")
 
 _PAGE = 64  # entries fetched by one trip to a thread
 
@@ -32,11 +29,11 @@ class LoopWaker:
             self._woken.clear()
 
 
-def run(engine: Engine, steps: Steps[T], *, open_fast_path: bool = False) -> Awaitable[T]:
+def run[T](engine: Engine, steps: Steps[T], *, open_fast_path: bool = False) -> Awaitable[T]:
     return engine.drive(steps, LoopWaker(), open_fast_path)
 
 
-async def off_loop(items: Iterator[T]) -> AsyncIterator[T]:
+async def off_loop[T](items: Iterator[T]) -> AsyncIterator[T]:
     """Iterate over something that reads the disk."""
     holder = [items]
     del items

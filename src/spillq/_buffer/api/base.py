@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from itertools import chain, groupby
 from types import coroutine
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, reason_of, request_of, wait_of
 from spillq._buffer.operations import pushing, settling, taking
@@ -21,11 +21,8 @@ from spillq._platform.waking import Waker
 from spillq._records import Codec, Entry, EntryState, Losses, Order, PushManyResult, Stats
 from spillq._settings import BufferSettings, Duration
 
-T = TypeVar("T")
-L = TypeVar("L", bound=Sized)
 
-
-class BufferBase(Generic[T]):
+class BufferBase[T]:
     """What the blocking and the asyncio buffer share."""
 
     def _attach(self, engine: Engine, codec: Codec[T] | None) -> None:
@@ -98,7 +95,7 @@ class BufferBase(Generic[T]):
         return pushing.push_many(self._engine.state, data, metas, wait_of(wait), or_in_memory)
 
     @coroutine
-    def _lease(
+    def _lease[L: Sized](
         self,
         kind: Callable[[Self, LeaseState, list[Chunk]], L],
         waker: Waker,

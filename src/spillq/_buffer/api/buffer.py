@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 from spillq._buffer.api.arguments import Part, request_of, wait_of
 from spillq._buffer.api.base import BufferBase
@@ -30,12 +30,10 @@ from spillq._records import (
 from spillq._settings import BufferOptions, Duration, PathLike, Size, checked, one_of, optional
 from spillq._storage.protocol import Store
 
-T = TypeVar("T")
-
 _NEVER = math.inf
 
 
-class RetryBuffer(BufferBase[T]):
+class RetryBuffer[T](BufferBase[T]):
     """A thread-safe, byte-bounded queue in memory, whose oldest entries spill to disk.
 
     Opening it takes over whatever earlier processes left in `directory`. docs/settings.md lists the

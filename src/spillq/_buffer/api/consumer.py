@@ -3,7 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from typing import Any
 
 from spillq._buffer.api.arguments import wait_of
 from spillq._buffer.api.buffer import RetryBuffer
@@ -17,12 +17,8 @@ from spillq._platform.waking import Waker
 from spillq._records import PushResult
 from spillq._settings import Duration
 
-T = TypeVar("T")
-R = TypeVar("R")
-Ts = TypeVarTuple("Ts")
 
-
-class Consumer(Generic[T]):
+class Consumer[T]:
     """From "Look" on, everything needs the buffer's lock: use it within `call`, `soon` or `drive`."""
 
     def __init__(self, buffer: RetryBuffer[T]) -> None:
@@ -33,14 +29,14 @@ class Consumer(Generic[T]):
         self.untold = self._state.ledger.untold  # needs the lock too
         self.is_interrupting = self._engine.is_interrupting
 
-    def call(self, action: Callable[[*Ts], R], *arguments: *Ts) -> R:
+    def call[*Ts, R](self, action: Callable[[*Ts], R], *arguments: *Ts) -> R:
         return self._engine.call(lambda _: action(*arguments))
 
     def soon(self, action: Callable[[], object]) -> None:
         """As `call`, but safe in a signal handler, where it takes effect at the next turn."""
         (self._engine.postpone if self.is_interrupting() else self._engine.call)(lambda _: action())
 
-    def drive(self, steps: Steps[R], waker: Waker) -> Awaitable[R]:
+    def drive[R](self, steps: Steps[R], waker: Waker) -> Awaitable[R]:
         return self._engine.drive(steps, waker)
 
     def prepare_push(

@@ -1,7 +1,7 @@
 """The entries that were given up on."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, TypeVar, cast
+from typing import cast
 
 from spillq._buffer.api.arguments import Part, ids_of
 from spillq._buffer.api.base import BufferBase
@@ -12,10 +12,8 @@ from spillq._format.dead_record import unpack_dead_record
 from spillq._format.entries import entries_of, readable_payloads_of
 from spillq._records import DeadLetter
 
-T = TypeVar("T")
 
-
-class DeadLetters(Generic[T]):
+class DeadLetters[T]:
     """A buffer's dead letters, oldest first. They are read from disk a page at a time."""
 
     def __init__(self, buffer: BufferBase[T]) -> None:

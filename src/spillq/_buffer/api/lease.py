@@ -1,8 +1,9 @@
 """A batch of entries that stays in the buffer until it is acknowledged."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, reason_of, status_of
 from spillq._buffer.api.base import BufferBase
@@ -11,15 +12,12 @@ from spillq._buffer.state import Cause, LeaseState, Steps
 from spillq._format.chunk import Chunk
 from spillq._format.entries import entries_of
 from spillq._format.payload import attrs_of
-from spillq._platform.threads import cached_property
 from spillq._records import Entry
 from spillq._settings import Duration, checked
 from spillq._units import parse_duration
 
-T = TypeVar("T")
 
-
-class LeaseBase(Generic[T]):
+class LeaseBase[T]:
     """A lease's contents, and its operations as steps for a thread or an event loop to run."""
 
     def __init__(self, buffer: BufferBase[T], lease_state: LeaseState, chunks: list[Chunk]) -> None:
@@ -99,7 +97,7 @@ class LeaseBase(Generic[T]):
         return self._engine.call(settling.extend, self._own(), lifetime("expires_after", expires_after))
 
 
-class Lease(LeaseBase[T]):
+class Lease[T](LeaseBase[T]):
     """Entries that are yours until you settle them or the lease expires. Falsy when it has none.
 
     Each way of settling takes `entries=` (entries or ids) for a part, and returns how many entries it

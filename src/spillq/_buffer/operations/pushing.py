@@ -73,7 +73,7 @@ def _write_through(state: State, seqs: range, or_in_memory: bool) -> Steps[None]
 def offer(state: State, data: bytes, meta: Meta | None, wait: float | None) -> Steps[PushResult]:
     try:
         return (yield from push(state, data, meta, wait, or_in_memory=True))
-    except (EntryTooLarge, BufferFull, BufferClosed):
+    except EntryTooLarge, BufferFull, BufferClosed:
         state.drop_offered(data, meta)
         yield from tally_if_exiting(state)
         return PushResult("", 0, dropped=state.ledger.take_unreported())

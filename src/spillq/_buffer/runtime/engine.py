@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial
 from types import coroutine
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -27,13 +27,10 @@ from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Store
 
-T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
-
 _WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at whether the store hangs
 
 
-class Done(Struct, Generic[T]):
+class Done[T](Struct):
     value: T
 
 
@@ -143,20 +140,22 @@ class Engine:
         self.fast_path.room = -1
         self._wake_worker()
 
-    def call(self, action: Callable[[State, *Ts], T], *arguments: *Ts) -> T:
+    def call[*Ts, T](self, action: Callable[[State, *Ts], T], *arguments: *Ts) -> T:
         """Run an operation that never waits: `action(state, *arguments)`."""
         done = self._advance(self._at_once(action, arguments), self._wake_worker, False)
         return done.value  # type: ignore[union-attr]
 
-    def _at_once(self, action: Callable[..., T], arguments: tuple[Any, ...]) -> Steps[T]:
+    def _at_once[T](self, action: Callable[..., T], arguments: tuple[Any, ...]) -> Steps[T]:
         return action(self.state, *arguments)
         yield  # makes this a generator, so that the action runs in its turn
 
-    def run(self, steps: Steps[T], open_fast_path: bool = False) -> T:
+    def run[T](self, steps: Steps[T], open_fast_path: bool = False) -> T:
         return complete(self.drive(steps, ThreadWaker(), open_fast_path))
 
     @coroutine
-    def drive(self, steps: Steps[T], waker: Waker, open_fast_path: bool = False) -> Generator[Any, None, T]:
+    def drive[T](
+        self, steps: Steps[T], waker: Waker, open_fast_path: bool = False
+    ) -> Generator[Any, None, T]:
         """Give an operation turns until it ends. If it is cut short, it puts back whatever it had taken."""
         try:
             while not isinstance(until := self._advance(steps, waker, open_fast_path), Done):
@@ -168,7 +167,7 @@ class Engine:
             raise
         return until.value
 
-    def _advance(self, steps: Steps[T], waker: Waker, open_fast_path: bool) -> Done[T] | float | None:
+    def _advance[T](self, steps: Steps[T], waker: Waker, open_fast_path: bool) -> Done[T] | float | None:
         fast_path, outbox = self.fast_path, self.state.outbox
         if fast_path.lock._is_owned():
             raise SpillqError("the buffer was called from a signal handler or finalizer that interrupted it")
@@ -183,7 +182,7 @@ class Engine:
             self._step(self._worker)  # there is nobody else to do it
         return _WORKER_CHECK
 
-    def _take_turn(self, steps: Steps[T], waker: Waker, open_fast_path: bool) -> Done[T] | float | None:
+    def _take_turn[T](self, steps: Steps[T], waker: Waker, open_fast_path: bool) -> Done[T] | float | None:
         for wakers in self._waiters.values():
             wakers.pop(waker, None)
         self._begin_turn()

@@ -8,16 +8,12 @@ bookkeeping in bulk, before anything can read the state.
 import math
 import time
 from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
 
 from spillq._buffer.operations.admission import mode_of, room_of
 from spillq._buffer.state import Outcome, State
 from spillq._buffer.state.keys import KeyIndex
 from spillq._format.chunk import Chunk, Meta
 from spillq._platform.threads import RLock
-
-T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
 
 _TIME_STEP = 0.001  # pushes in one opening share a time stamp, so it lasts no longer than this
 _POLITE_TRIES = 50
@@ -40,8 +36,8 @@ class FastPath:
         self.fronts_until = math.inf
         self._open_fronts: list[Chunk] = []
 
-    def locked(self, action: Callable[[*Ts], T], *arguments: *Ts) -> T:
-        """Call with the lock held. Since Python 3.14, an interrupt as `with` begins could leave it held."""
+    def locked[*Ts, T](self, action: Callable[[*Ts], T], *arguments: *Ts) -> T:
+        """Call with the lock held. An interrupt as `with` begins could leave it held."""
         lock = self.lock
         try:
             if not lock.acquire(False):

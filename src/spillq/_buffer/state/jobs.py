@@ -4,13 +4,11 @@ import math
 import time
 from collections.abc import Generator
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any
 
 from spillq._errors import StoreError
 
-T = TypeVar("T")
-
-Steps = Generator[float | None, None, T]
+type Steps[T] = Generator[float | None, None, T]
 """An operation. It runs under the lock and never blocks: it yields the monotonic time until which it would
 wait for a change, or None to wait for the worker. Threads and asyncio drive the same steps."""
 

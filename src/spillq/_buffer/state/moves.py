@@ -49,7 +49,7 @@ class Move(Struct, eq=False):
 
 
 class Moves:
-    def __init__(self, state: "State") -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
         self.begun: dict[Move, None] = {}
         self.requeued_to = 0  # entries before this must be durable before their dead letters go

@@ -16,7 +16,7 @@ UNWRITTEN_DEAD = 4 << 20  # memory that dead letters may take while they wait fo
 class SpillOverflow:
     has_disk = True
 
-    def __init__(self, state: "State") -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
         self.largest_payload = state.settings.max_disk_bytes // 2
 
@@ -97,7 +97,7 @@ class DropOverflow:
     has_disk = False
     largest_payload = math.inf
 
-    def __init__(self, state: "State") -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
 
     def memory_cost(self) -> int:

@@ -22,7 +22,7 @@ class Ownership:
     is_remote = False  # the store may be down, and each failure may cost a whole time-out
     pools_segments = False  # segments that nobody is using lie in the store, held by no process
 
-    def __init__(self, state: "State") -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
         self.claimable = state.overflow.has_disk  # a claim may find something
         self.consumed_at: float | None = None  # when entries were last asked for

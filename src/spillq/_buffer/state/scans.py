@@ -22,12 +22,12 @@ class Scan:
         """Note that nothing wanted lies in [start, end). Return where to look next."""
         return self.passed.set(start, end, True)
 
-    def split_off(self, attrs: bytes | None) -> "Scan":
+    def split_off(self, attrs: bytes | None) -> Scan:
         scan = Scan(attrs)
         scan.passed = self.passed.copy()
         return scan
 
-    def take_back(self, other: "Scan") -> None:
+    def take_back(self, other: Scan) -> None:
         """Look wherever another scan would have."""
         for start, end, is_passed in other.passed.cover(START, END):
             if not is_passed:

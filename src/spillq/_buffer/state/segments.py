@@ -33,7 +33,7 @@ class Pin:
 
 
 class Segments:
-    def __init__(self, state: "State") -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
         self.runs = {state.run.id: state.run}
         self.origins = Origins()

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
-from typing import TypeVar
 
 from spillq._buffer.state import SegmentState, State
 from spillq._buffer.worker.two_cores import map_on_two_cores
@@ -16,7 +15,6 @@ from spillq._storage.cipher import Cipher
 from spillq._storage.frame import DamagedValue, Effort
 from spillq._storage.protocol import Block, SegmentKey, StoreSession
 
-T = TypeVar("T")
 Turn = AbstractContextManager[object]  # holds the lock for a `with` block
 
 _CLOCK_SLACK = 2.0
@@ -31,7 +29,7 @@ class BlockIO:
         self._cipher = cipher
         self.key_id = cipher.key_id if cipher else ""
 
-    def call(self, action: Callable[[StoreSession], T]) -> T:
+    def call[T](self, action: Callable[[StoreSession], T]) -> T:
         """Use the session. Every failure comes out as a StoreError."""
         self._state.jobs.note_busy(True)
         try:

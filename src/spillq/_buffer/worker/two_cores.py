@@ -2,15 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
 from spillq._platform.threads import Thread
 
-T = TypeVar("T")
-R = TypeVar("R")
 
-
-def map_on_two_cores(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def map_on_two_cores[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """The helper lives for one call, so there is no pool to tend at a fork or at exit."""
     results: dict[int, R] = {}
     left = iter(range(len(items)))

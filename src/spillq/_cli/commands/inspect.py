@@ -61,7 +61,7 @@ def _looks(place: Place, lane: str | None, interval: float | None) -> Iterator[I
         yield inspect_place(place, lane)
 
 
-def _render(inspection: Inspection) -> "RenderableType":
+def _render(inspection: Inspection) -> RenderableType:
     from rich.console import Group
     from rich.text import Text
 

@@ -62,7 +62,7 @@ def _label(result: Result) -> str:
 
 
 def _bars(
-    axes: "Axes", title: str, results: list[Result], values: "list[int] | list[float]", labels: list[str]
+    axes: Axes, title: str, results: list[Result], values: list[int] | list[float], labels: list[str]
 ) -> None:
     colors = [_CHOSEN if it.recommended else _PLAIN for it in results]
     bars = axes.barh(range(len(results)), values, color=colors)
@@ -75,7 +75,7 @@ def _bars(
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
-def _guide(axes: "Axes", at: float, text: str) -> None:
+def _guide(axes: Axes, at: float, text: str) -> None:
     axes.axvline(at, color=_GUIDE, linestyle=":", linewidth=1)
     axes.set_xticks([at], [text], fontsize=9)
     axes.set_xlim(0, max(axes.get_xlim()[1], 1.1 * at))

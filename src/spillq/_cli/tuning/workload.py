@@ -40,7 +40,7 @@ class Workload:
     sample: list[bytes] = field(default_factory=list, repr=False)
 
     @classmethod
-    def from_sample(cls, rate: float, outage: float, path: Path) -> "Workload":
+    def from_sample(cls, rate: float, outage: float, path: Path) -> Workload:
         with path.open("rb") as file:
             data = file.read(MOST_SAMPLE_BYTES)
         cutter = LineCutter(str(path), MOST_SAMPLE_BYTES)

@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
     text: str
     status: int | str | None = None
     problem: bytes = b""
-    items: Mapping[int, "Verdict"] | None = None
+    items: Mapping[int, Verdict] | None = None
     """If not None, only the entries at these indices of `batch.payloads` failed. The rest were delivered."""
 
 

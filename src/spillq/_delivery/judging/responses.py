@@ -61,7 +61,7 @@ def _body_of(response: object) -> object:
 def _decoded(body: bytes) -> object:
     try:
         return msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
         return scrub(body[:_MOST_PROBLEM_BYTES].decode(errors="replace"))
 
 

@@ -60,7 +60,7 @@ class Allowance:
 
     __slots__ = ("_full_at", "_interval", "_shared", "_tries")
 
-    def __init__(self, tries: int, interval: float, shared: "Allowance | None" = None) -> None:
+    def __init__(self, tries: int, interval: float, shared: Allowance | None = None) -> None:
         self._tries = tries
         self._interval = interval
         self._full_at = -math.inf

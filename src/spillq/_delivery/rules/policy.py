@@ -164,7 +164,7 @@ class Policy:
             change(partition.backoff)
             self.schedule(partition)
 
-    def inherit(self, parent: "Policy", now: float) -> None:
+    def inherit(self, parent: Policy, now: float) -> None:
         """In a forked child, keep a pause and every Retry-After."""
         self.user_paused = parent.user_paused
         for attrs, theirs in parent.partitions.items():

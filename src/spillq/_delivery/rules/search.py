@@ -40,7 +40,7 @@ _FAILURES_AT_ONCE, _FAILURE_INTERVAL = 200, 12.0
 class Allowances:
     """The sends that may fail while nothing gets through. Rechecks have their own, or they would take all."""
 
-    def __init__(self, shared: "Allowances | None" = None) -> None:
+    def __init__(self, shared: Allowances | None = None) -> None:
         self.sweeps: Allowance = Allowance(
             _FAILURES_AT_ONCE, _FAILURE_INTERVAL, shared.sweeps if shared else None
         )

@@ -75,7 +75,7 @@ def check(path: str) -> None:
             pass
 
 
-def read_blocks(path: str, start: int = 0) -> Generator[Block, None, None]:
+def read_blocks(path: str, start: int = 0) -> Generator[Block]:
     """Yield the blocks of a checked file that end after `start`, straight from its map."""
     try:
         with (

@@ -18,7 +18,7 @@ from spillq._storage.lmdb.lane import Lane
 
 _LANES_A_SECOND = 8  # how fast an idle process goes round them
 
-_by_directory: "weakref.WeakValueDictionary[tuple[int, Path], DirectoryUsage]" = weakref.WeakValueDictionary()
+_by_directory: weakref.WeakValueDictionary[tuple[int, Path], DirectoryUsage] = weakref.WeakValueDictionary()
 
 
 class DirectoryUsage:
@@ -31,7 +31,7 @@ class DirectoryUsage:
         self._unseen = 0  # bytes appended here since then; other processes are taken to be as busy
 
     @classmethod
-    def of(cls, directory: Path) -> "DirectoryUsage":
+    def of(cls, directory: Path) -> DirectoryUsage:
         return _by_directory.setdefault((os.getpid(), directory), cls(directory))
 
     def count_append(self, size: int) -> None:

@@ -4,11 +4,11 @@ import os
 import time
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from spillq._errors import StoreError
 from spillq._platform.files import allocated_bytes, list_directory
-from spillq._platform.threads import cached_property
 from spillq._storage.lmdb import names
 from spillq._storage.lmdb.marksfile import read_marks
 from spillq._storage.lmdb.names import Listing, RunName
@@ -61,7 +61,7 @@ class Lane:
     def view(self, path: str, name: RunName) -> RunView:
         try:
             status = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return RunView(path, name, 0)
         changed_at, view = self._views.get(path, (None, None))
         if view and changed_at == status.st_mtime_ns:

@@ -38,7 +38,7 @@ def read_marks(path: str, key: SegmentKey) -> Marks | None:
         try:
             body = unframe(rest[_LENGTH.size : end], _context(key))
             marks = Marks(Totals(*_SETTLED.unpack_from(body)), bytes(body[_SETTLED.size :]))
-        except (DamagedValue, struct.error):
+        except DamagedValue, struct.error:
             break
         rest = rest[end:]
     return marks

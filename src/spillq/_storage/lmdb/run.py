@@ -24,7 +24,7 @@ class HeldRun:
         self.names_unsynced = False
 
     @classmethod
-    def acquire(cls, path: str, name: RunName) -> "HeldRun | None":
+    def acquire(cls, path: str, name: RunName) -> HeldRun | None:
         """Lock a run, unless it is gone or a live process has it."""
         lock = RunLock.acquire(path)
         return cls(path, name, lock) if lock else None

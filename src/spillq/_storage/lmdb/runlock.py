@@ -22,7 +22,7 @@ class RunLock:
         self._sharers = {self}
 
     @classmethod
-    def acquire(cls, path: str) -> "RunLock | None":
+    def acquire(cls, path: str) -> RunLock | None:
         """None if the run is gone, or a live process has it."""
         if not (directory := PathLock.on_directory(path)):
             return None
@@ -38,7 +38,7 @@ class RunLock:
             return None
         return cls(path, directory, file)
 
-    def share(self, other: "RunLock") -> bool:
+    def share(self, other: RunLock) -> bool:
         """Hold this run by another's file. False if the file system does not allow that."""
         if not other._file:
             return False

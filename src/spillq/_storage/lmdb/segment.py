@@ -129,7 +129,7 @@ class SegmentFiles:
         sync_path(self.data_path)  # its writer may have died before doing so
         self._seal_as(summary)
 
-    def read(self, start: int) -> Generator[Block, None, None]:
+    def read(self, start: int) -> Generator[Block]:
         try:
             if not (status := status_of(self.data_path)):
                 raise FileNotFoundError
@@ -138,7 +138,7 @@ class SegmentFiles:
                 if not (self.unsynced and stamp == self._written):
                     datafile.check(self.data_path)
                 self._checked = stamp
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             raise SegmentGone(self.fate_if_missing(), f"{self.data_path} is missing") from None
         return datafile.read_blocks(self.data_path, start)
 

@@ -47,7 +47,7 @@ class LmdbStore:
         self.directory = Path(os.path.abspath(directory))
         self._share_limit = share_limit
 
-    def connect(self, lane: str) -> "LmdbSession":
+    def connect(self, lane: str) -> LmdbSession:
         return LmdbSession(self.directory / lane, share_limit=self._share_limit)
 
     def __repr__(self) -> str:
@@ -158,7 +158,7 @@ class LmdbSession:
             for run in self._held:
                 run.sync()
 
-    def read(self, key: SegmentKey, start: int) -> Generator[Block, None, None]:
+    def read(self, key: SegmentKey, start: int) -> Generator[Block]:
         with self._fork_guard.lock:
             yield from self._held.find(key)[1].read(start)
 

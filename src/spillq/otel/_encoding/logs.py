@@ -14,13 +14,13 @@ if TYPE_CHECKING:  # before SDK 1.46 the module has another name
     from opentelemetry.sdk.logs import ReadableLogRecord
 
 
-def encode_logs(records: Iterable["ReadableLogRecord"], refuse: Refuse) -> ExportLogsServiceRequest:
+def encode_logs(records: Iterable[ReadableLogRecord], refuse: Refuse) -> ExportLogsServiceRequest:
     request = ExportLogsServiceRequest()
     fill_groups(request.resource_logs, ("scope_logs", "log_records"), records, _fill_record, refuse)
     return request
 
 
-def _fill_record(message: LogRecord, readable: "ReadableLogRecord", forms: Forms) -> None:
+def _fill_record(message: LogRecord, readable: ReadableLogRecord, forms: Forms) -> None:
     record = readable.log_record
     forms.start(message, record.attributes, ITEM_DEPTH)
     message.time_unix_nano = record.timestamp or 0
