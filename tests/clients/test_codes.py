@@ -116,7 +116,7 @@ def test_postgresql_with_no_server():
 def test_a_locked_sqlite_file_is_an_outage(tmp_path):
     with (
         closing(sqlite3.connect(tmp_path / "db")) as one,
-        closing(sqlite3.connect(tmp_path / "db", 0)) as other,
+        closing(sqlite3.connect(tmp_path / "db", timeout=0)) as other,
     ):
         one.execute("begin exclusive")
         assert judged(other.execute, "create table t (value)") == "Unavailable"

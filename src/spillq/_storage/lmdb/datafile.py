@@ -51,7 +51,9 @@ def write_blocks(path: str, blocks: Sequence[Block], *, size: int, durable: bool
 
 def image_of(blocks: Sequence[Block]) -> bytes:
     """The file that these blocks make, built in memory."""
-    with open(os.memfd_create("spillq"), "rb") as file:
+    import ctypes  # portable builds of Python have no os.memfd_create
+
+    with open(ctypes.CDLL(None).memfd_create(b"spillq", 1), "rb") as file:
         write_blocks(f"/proc/self/fd/{file.fileno()}", blocks, size=0, durable=False)
         return file.read()
 
