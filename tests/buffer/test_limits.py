@@ -12,6 +12,7 @@ import pytest
 from spillq import BufferClosed, BufferFull, ConfigError, DropReason, RetryBuffer, StoreError, Totals, inspect
 from spillq._format.chunk import ENTRY_OVERHEAD, LABEL_OVERHEAD
 from spillq._storage.lmdb.store import LmdbSession
+from tests.durability.faults import Fault
 from tests.support import allocated_bytes, assert_balanced, drain, eventually, noise, number_of
 
 MIB = 1 << 20
@@ -340,14 +341,12 @@ def test_expired_entries_and_dead_letters_leave_the_disk_with_no_consumer(open_b
 def disk(monkeypatch):
     """Makes appends fail while `disk["failing"]` is true."""
     switch = {"failing": True}
-    append = LmdbSession.append
 
-    def failing_append(*arguments, **keywords):
+    def fail():
         if switch["failing"]:
             raise OSError(28, "No space left on device")
-        return append(*arguments, **keywords)
 
-    monkeypatch.setattr(LmdbSession, "append", failing_append)
+    Fault(monkeypatch, (LmdbSession, "append"), (LmdbSession, "begin_journal"), instead=fail)
     return switch
 
 

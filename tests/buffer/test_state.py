@@ -178,7 +178,7 @@ def test_a_segment_whose_entries_are_here_already_is_not_adopted():
 
 def complete_a_job(state, lease):
     state.jobs.ask(Task.MEASURE)
-    state.jobs.complete(state.jobs.begin(*state.jobs.begin_round()), None, None)
+    state.jobs.complete(next(state.jobs.begin_round())[1], None, None)
 
 
 CHANGES = {

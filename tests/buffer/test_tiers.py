@@ -8,10 +8,9 @@ import pytest
 
 from spillq import BufferClosed, ConfigError, DropReason, EntryTooLarge, RetryBuffer, StoreError
 from spillq._format.chunk import ENTRY_OVERHEAD
-from spillq._storage.lmdb import datafile
 from spillq._storage.lmdb.store import LmdbStore
 from spillq.aio import AsyncRetryBuffer
-from tests.durability.faults import Fault
+from tests.durability.faults import BLOCK_WRITES, Fault
 from tests.support import allocated_bytes, assert_balanced, drain, eventually, noise, number_of
 
 SIZE = 1000 - ENTRY_OVERHEAD  # so that an entry costs 1000
@@ -48,7 +47,7 @@ def test_a_spill_moves_what_a_large_entry_needs(open_buffer):
 def test_entries_that_a_spill_has_cut_through_come_back_whole(open_buffer, monkeypatch, clock, buried):
     buffer = open_buffer(max_memory_bytes=10_000, sync_interval=None, clock=clock)
     fill(buffer, 10)
-    full = Fault(monkeypatch, (datafile, "write_blocks"))
+    full = Fault(monkeypatch, *BLOCK_WRITES)
     full.on = False
 
     async def lease_while_a_push_waits_to_spill_five():

@@ -9,6 +9,7 @@ import pytest
 from spillq._inspect import inspect
 from spillq.testing import FakeClock
 from tests.cli.support import records, snapshot, spillq
+from tests.durability import faults
 from tests.support import drain, noise
 
 PAYLOADS = [noise(number, 1000) for number in range(1500)]
@@ -63,9 +64,9 @@ def test_verify_finds_damage_and_repair_keeps_all_the_rest(open_buffer, data, ke
 def test_damaged_marks_are_reported_and_repaired_without_loss(open_buffer, data):
     with open_buffer() as buffer:
         buffer.push_many([b"a", b"b"])
-        buffer.sync()
+        buffer.flush()
         buffer.pop()
-    flip(next(data.rglob("*.sealed")))
+    faults.flip(next(data.rglob("*.sealed")), 30)
     assert "will repeat" in spillq("verify", data, code=1).stdout
     spillq("verify", data, "--repair")
     assert drain(open_buffer()) == [b"a", b"b"]

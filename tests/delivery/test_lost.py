@@ -69,7 +69,7 @@ def test_restarts_in_an_outage_add_up_and_leave_no_more_files(open_buffer, clock
                 buffer.push_many([b"12345"] * 11)
                 let_time_pass(forwarder, "2s")
             assert buffer.stats().dropped_entries == 1
-    assert list(tmp_path.glob("buffer/default/v2-*"))
+    assert list(tmp_path.glob("buffer/default/*-merged"))
     assert len(list(tmp_path.glob("buffer/default/*.lost"))) == 1
     assert len(os.listdir("/dev/fd")) <= descriptors
     assert hear(open_buffer()) == [Totals(12, 12, 60)]

@@ -6,10 +6,13 @@ import random
 
 import lmdb
 
-from spillq._storage.lmdb import datafile
+from spillq._storage.lmdb import datafile, journal
 from tests.durability.harness import die
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
+BLOCK_WRITES = (datafile, "write_blocks"), (journal, "overwrite")  # to an LMDB file, and to a journal
+
+_pwrite = os.pwrite
 
 
 def kill_at_step(step):
@@ -28,7 +31,7 @@ def kill_at_step(step):
 
         return guarded
 
-    for name in ("rename", "replace", "unlink", "mkdir", "rmdir", "write", "ftruncate", "link"):
+    for name in ("rename", "replace", "unlink", "mkdir", "rmdir", "write", "pwrite", "ftruncate", "link"):
         setattr(os, name, guard(getattr(os, name)))
     real_open, guarded_open, real_write_blocks = os.open, guard(os.open), datafile.write_blocks
     os.open = lambda path, flags, *rest: (guarded_open if flags & os.O_CREAT else real_open)(
@@ -46,7 +49,7 @@ def kill_at_step(step):
                 die()
             status = real_write_blocks(path, blocks, **options)
             if is_due():
-                os.pwrite(file.fileno(), header, 0)
+                _pwrite(file.fileno(), header, 0)
                 die()
         return status
 

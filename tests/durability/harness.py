@@ -1,4 +1,4 @@
-"""Forked children, a journal of what they were promised, and ways to look at a store's files."""
+"""Forked children, a diary of what they were promised, and ways to look at a store's files."""
 
 import os
 import select
@@ -55,7 +55,9 @@ def recover(directory, **settings):
 
 
 def data_files(directory):
-    return sorted(Path(directory).glob("*/v1-*/q*.mdb"))
+    return sorted(
+        path for suffix in ("mdb", "journal") for path in Path(directory).glob(f"*/v2-*/q*.{suffix}")
+    )
 
 
 def label_of(data_file):

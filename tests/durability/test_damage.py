@@ -197,7 +197,7 @@ def test_stray_files_cost_nothing_and_foreign_ones_are_left_alone(store, kind):
     run = path.parent
     (run / "report.json").unlink(missing_ok=True)
     foreign = [store / "lost+found", lane / ".DS_Store", run / "notes", run / os.fsdecode(b"\xff.mdb")]
-    lookalikes = [lane / "v1-000009-abc", lane / "damaged", run / "report.json", run / "consumer"]
+    lookalikes = [lane / "v2-000009-abc", lane / "damaged", run / "report.json", run / "consumer"]
     lookalikes += [path.with_suffix(".tmp"), path.with_suffix(".gone"), run / f"q{9999:016}.mdb"]
     for stray in foreign + lookalikes:
         STRAYS[kind](stray)

@@ -15,7 +15,7 @@ from spillq._storage.lmdb import datafile
 from spillq._storage.lmdb.segment import SegmentFiles
 from spillq._storage.lmdb.store import LmdbSession
 from spillq.testing import FakeClock
-from tests.durability.faults import Fault
+from tests.durability.faults import BLOCK_WRITES, Fault
 from tests.durability.harness import (
     PATIENCE,
     SMALL,
@@ -35,7 +35,10 @@ class InjectedDisk:
     """Nothing that needs space works: not even a new name."""
 
     def __init__(self, path, monkeypatch, code):
-        calls = [(os, name) for name in ("write", "mkdir", "rename", "replace", "link", "posix_fallocate")]
+        calls = [
+            (os, name)
+            for name in ("write", "pwrite", "mkdir", "rename", "replace", "link", "posix_fallocate")
+        ]
         self.path, self._fault = path, Fault(monkeypatch, (datafile, "write_blocks"), *calls, code=code)
         self.free()
 
@@ -218,7 +221,7 @@ def test_a_read_only_volume_is_a_clear_error(real_disk):
 
 
 @pytest.mark.parametrize("sync_interval", [1, 0])
-@pytest.mark.parametrize("pattern", [".", "default", "default/v1-*"])
+@pytest.mark.parametrize("pattern", [".", "default", "default/v2-*"])
 def test_a_deleted_directory_costs_what_was_only_there(open_buffer, tmp_path, clock, pattern, sync_interval):
     buffer = open_buffer(clock=clock, sync_interval=sync_interval, **SMALL)
     fill(buffer, range(20))
@@ -246,7 +249,7 @@ def test_an_idle_buffer_notices_a_deleted_directory(open_buffer, tmp_path, clock
 @pytest.fixture
 def hang(monkeypatch):
     answer = threading.Event()
-    fault = Fault(monkeypatch, (datafile, "write_blocks"), (datafile, "verify"), instead=answer.wait)
+    fault = Fault(monkeypatch, *BLOCK_WRITES, (datafile, "verify"), instead=answer.wait)
     fault.on, fault.end = False, answer.set
     yield fault
     answer.set()

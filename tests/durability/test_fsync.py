@@ -36,6 +36,7 @@ class Medium:
             return status
 
         monkeypatch.setattr(os, "fsync", fsync)
+        monkeypatch.setattr(os, "fdatasync", fsync)
         monkeypatch.setattr(datafile, "write_blocks", write_blocks)
 
     def _pin(self, path):
@@ -122,16 +123,17 @@ def test_a_new_key_is_as_durable_as_its_data(medium):
     assert recover(cut / "a" / "b", encryption_key_file=cut / "keys" / "key")[0] == [0, 1, 2]
 
 
-def test_a_failed_fsync_is_reported_and_not_trusted_on_retry(medium, monkeypatch):
+@pytest.mark.parametrize("call", ["flush", "sync"], ids=["LMDB", "a journal"])
+def test_a_failed_fsync_is_reported_and_not_trusted_on_retry(medium, monkeypatch, call):
     with medium.open() as buffer:
         fill(buffer, range(5))
         fault = Fault(monkeypatch, (os, "fsync"))
         with pytest.raises(StoreError, match="Input/output error"):
-            buffer.flush()
+            getattr(buffer, call)()
         (path,) = data_files(medium.root / "a" / "b")
         with open(path, "rb") as doubtful:
             fault.on = False
-            assert not buffer.flush()
+            assert not getattr(buffer, call)()
             assert path.stat().st_ino != os.fstat(doubtful.fileno()).st_ino
         assert medium.holds() == (list(range(5)), [])
         assert buffer.stats().store_error is None
@@ -151,5 +153,5 @@ def test_the_kernel_sees_a_sync_for_each_push_that_writes_through(tmp_path):
     subprocess.run([*trace, *write_program(tmp_path, source)], check=True, capture_output=True)
     *pushes, _ = (tmp_path / "trace").read_text().split('"returned"')
     assert len(pushes) == 3
-    assert all(re.search(r"sync\(\d+<[^>]*\.mdb>", calls) for calls in pushes)
-    assert re.search(r"fsync\(\d+<[^>]*/v1-[^/>]*>", pushes[0])
+    assert all(re.search(r"sync\(\d+<[^>]*\.journal>", calls) for calls in pushes)
+    assert re.search(r"fsync\(\d+<[^>]*/v2-[^/>]*>", pushes[0])

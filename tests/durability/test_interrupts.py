@@ -48,6 +48,14 @@ class Workload:
         for _ in range(3):
             buffer.pop("oldest_first")
         self.push(range(45, 48))
+        buffer.lease(1).release()
+        first, second, third = (buffer.lease(1) for _ in range(3))
+        self.owed -= set(numbers(first.payloads + third.payloads))
+        third.ack()
+        second.fail("later")
+        first.ack()
+        buffer.lease(1).fail("again")
+        buffer.lease(1).release()
 
 
 def interrupt_at(point, work, handler):
@@ -125,6 +133,26 @@ def test_an_interrupted_eviction_counts_nothing_as_consumed(limit):
             assert stats.consumed == 0 and "corrupt" not in stats.dropped, where
             assert kept.count(bytes(100)) + stats.dropped_entries == 10, where
     assert point > 50
+
+
+@pytest.mark.parametrize("handler", [sys.exit, None], ids=["exits", "pushes"])
+def test_interrupted_pushes_into_full_memory_keep_the_books(handler):
+    def push(buffer, wanted):
+        for number in wanted:
+            buffer.push(b"%08d" % number)
+
+    for point in count(1):
+        with RetryBuffer.in_memory(max_memory_bytes=1040, clock=FakeClock()) as buffer:
+            push(buffer, range(12))
+            work = partial(push, buffer, range(12, 16))
+            if not (where := interrupt_at(point, work, handler or partial(push, buffer, [99]))):
+                break
+            push(buffer, [100])
+            stats, kept = assert_balanced(buffer), drain(buffer)
+            assert (stats.consumed, set(kept) >= {b"00000011", b"00000100"}) == (0, True), where
+            assert len(set(kept)) == len(kept) == stats.pushed - stats.dropped_entries == 10, where
+            assert handler or stats.pushed == 18, where
+    assert point > 20
 
 
 @pytest.mark.parametrize("held", [0, 1, 2])

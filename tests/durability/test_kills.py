@@ -79,6 +79,27 @@ def write_through(directory, journal, arm):
     journal.ack(buffer, 1)
 
 
+def fold_at_close(directory, journal, arm):
+    buffer = open_(directory, sync_interval=0)
+    journal.push(buffer, range(8))
+    journal.ack(buffer, 2)
+    journal.bury(buffer, 1)
+    arm()
+    buffer.close()
+    assert [path.suffix for path in data_files(directory)] == [".mdb"]
+
+
+def fill_a_journal(directory, journal, arm):
+    buffer = open_(directory, sync_interval=0)
+    for number in count():
+        journal.push(buffer, [number])
+        if data_files(directory)[0].stat().st_size == 64 << 10:
+            break
+    arm()
+    while len(data_files(directory)) == 1:
+        journal.push(buffer, [number := number + 1])
+
+
 def take_over_and_ack(directory, journal, arm):
     arm()
     with open_(directory) as buffer:
@@ -137,6 +158,8 @@ def compact(directory, journal, arm):
         (first_open, None),
         (spill_and_roll, None),
         (write_through, None),
+        (fold_at_close, None),
+        (fill_a_journal, None),
         (take_over_and_ack, backlog),
         (dead_letter, backlog),
         (requeue, backlog),

@@ -19,7 +19,7 @@ from tests.support import assert_balanced, drain
 
 @pytest.fixture
 def read_only(monkeypatch):
-    writes = (datafile, "write_blocks"), (os, "write"), (os, "rename"), (os, "mkdir")
+    writes = (datafile, "write_blocks"), (os, "write"), (os, "pwrite"), (os, "rename"), (os, "mkdir")
     fault = Fault(monkeypatch, *writes, code=errno.EROFS)
     fault.on = False
     return fault

@@ -4,12 +4,12 @@ import errno
 import os
 import random
 
-from spillq._storage.lmdb import datafile
+from spillq._storage.lmdb import datafile, journal
 
 _GROWING = {"write", "pwrite", "writev", "posix_fallocate", "mkdir", "link", "open", "write_blocks"}
 _CHANGING = _GROWING | {"rename", "replace", "unlink", "rmdir", "truncate", "ftruncate"}
 _SYNCING = {"fsync", "fdatasync"}
-_READING = {"read_blocks"}
+_READING = {"read_blocks", "read_records"}
 
 # Which calls fail, with what, and how often.
 FAILURES = {
@@ -25,7 +25,7 @@ class Faults:
     def __init__(self):
         self.reset()
         for name in _CHANGING | _SYNCING | _READING:
-            owner = datafile if name.endswith("_blocks") else os
+            owner = next(it for it in (os, datafile, journal) if hasattr(it, name))
             setattr(owner, name, self._wrap(name, getattr(owner, name)))
 
     def reset(self):

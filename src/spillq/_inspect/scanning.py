@@ -19,6 +19,7 @@ from spillq._records import Entry, EntryState
 from spillq._storage.cipher import Cipher
 from spillq._storage.frame import DamagedValue, context_of, is_intact
 from spillq._storage.lmdb import datafile, names
+from spillq._storage.lmdb.journal import read_records
 from spillq._storage.lmdb.lane import Lane
 from spillq._storage.lmdb.marksfile import read_marks
 from spillq._storage.lmdb.names import Label, RunName
@@ -46,10 +47,11 @@ class SegmentPath(NamedTuple):
     key: SegmentKey
     label: Label | None
     limit: float  # blocks from this entry on belong to the next segment
+    file_name: str
 
     @property
     def path(self) -> str:
-        return f"{self.folder}/{names.stem(self.key)}{names.DATA}"
+        return f"{self.folder}/{self.file_name}"
 
     @property
     def stored_bytes(self) -> int:
@@ -66,8 +68,13 @@ def _segments_of_run(folder: str, run: RunName) -> list[SegmentPath]:
     if names.UNFINISHED in listing.others:
         return []
     labels, files = listing.labels, listing.files
-    keys = (labels.keys() - files[names.DELETING] - files[names.EVICTED]) | files[names.DATA]
-    return [SegmentPath(folder, run, key, labels.get(key), limit) for key, limit in names.with_limits(keys)]
+    keys = (labels.keys() - files[names.DELETING] - files[names.EVICTED]) | listing.data.keys()
+    return [
+        SegmentPath(
+            folder, run, key, labels.get(key), limit, listing.data.get(key, names.stem(key) + names.DATA)
+        )
+        for key, limit in names.with_limits(keys)
+    ]
 
 
 def read_segment(site: SegmentPath, cipher: Cipher | None) -> Contents:
@@ -112,7 +119,7 @@ def _read_copy(site: SegmentPath, cipher: Cipher | None) -> Contents:
         contents.problems.append("its label is missing")
     except DamagedValue:
         contents.problems.append("its marks are damaged, so delivered entries will repeat")
-    for block in _copied_blocks(site.path, contents.problems):
+    for block in _copied_blocks(site, contents.problems):
         try:
             summary = Summary.unpack(block.header)
             if lacks_key and not is_intact(block.data, context_of(key, block.header)):
@@ -134,12 +141,17 @@ def _read_copy(site: SegmentPath, cipher: Cipher | None) -> Contents:
     return contents
 
 
-def _copied_blocks(path: str, problems: list[str]) -> Iterator[Block]:
+def _copied_blocks(site: SegmentPath, problems: list[str]) -> Iterator[Block]:
     """LMDB meets a file that changes under its map with a signal, so a checked, private copy is mapped."""
     with tempfile.TemporaryDirectory(prefix="spillq-") as scratch:
         try:
-            datafile.check(copy := shutil.copyfile(path, f"{scratch}/segment"))
-            yield from (Block(header, bytes(data)) for header, data in datafile.read_blocks(copy))
+            copy = shutil.copyfile(site.path, f"{scratch}/segment")
+            if site.file_name.endswith(names.JOURNAL):
+                blocks = read_records(copy, site.key)
+            else:
+                datafile.check(copy)
+                blocks = datafile.read_blocks(copy)
+            yield from (Block(header, bytes(data)) for header, data in blocks)
         except FileNotFoundError, IsADirectoryError, shutil.SpecialFileError:
             problems.append("the file is missing")
         except SegmentGone as error:

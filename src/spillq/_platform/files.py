@@ -41,6 +41,18 @@ def write_file(path: str, data: bytes = b"", *, durable: bool = False, append: b
         os.close(descriptor)
 
 
+def overwrite(path: str, offset: int, data: bytes, *, durable: bool = False) -> None:
+    """Write into a file that exists. Where it does not grow, the sync has only these bytes to store."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+    try:
+        while (written := os.pwrite(descriptor, data, offset)) < len(data):
+            data, offset = data[written:], offset + written
+        if durable:
+            getattr(os, "fdatasync", os.fsync)(descriptor)  # macOS has none
+    finally:
+        os.close(descriptor)
+
+
 def remove_file(path: str) -> None:
     try:
         os.unlink(path)

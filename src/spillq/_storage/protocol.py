@@ -19,6 +19,7 @@ from spillq._records import Totals
 Bytes = bytes | bytearray | memoryview
 
 _HEADER = struct.Struct(">6Q2q")  # `end` leads, so that headers sort in log order
+HEADER_BYTES = _HEADER.size
 
 
 class Summary(Struct, frozen=True, gc=False):
@@ -79,6 +80,7 @@ class Segment(Struct, frozen=True):
     key_id: str = ""  # of the key that encrypts it
     marks: Marks | None = None
     merged: bool = False  # its entries came from other runs, and keep their ids
+    journal: bool = False  # it takes less room once it is rewritten
 
     @property
     def live(self) -> Totals:
@@ -225,15 +227,23 @@ class Merging(Protocol):
 
 @runtime_checkable
 class Journaling(Protocol):
+    """A session with a kind of segment that takes small appends cheaply, and that `rewrite` makes compact."""
+
+    def begin_journal(self, blocks: Sequence[Block], *, dead: bool, limit: int) -> Segment:
+        """As `append`, to a new segment of that kind."""
+
+
+@runtime_checkable
+class KeepingLate(Protocol):
     """A session that can keep blocks through a kill without waiting for its other calls.
 
-    Any thread may call these two. Whoever claims the run next also gets the journal's blocks that begin
-    after its last segment.
+    Any thread may call these two. Whoever claims the run next also gets the late blocks that begin after
+    its last segment.
     """
 
-    def write_journal(self, key: SegmentKey, blocks: Sequence[Block]) -> None: ...
+    def write_late(self, key: SegmentKey, blocks: Sequence[Block]) -> None: ...
 
-    def remove_journal(self, key: SegmentKey) -> None: ...
+    def remove_late(self, key: SegmentKey) -> None: ...
 
 
 @runtime_checkable

@@ -127,7 +127,7 @@ class AsyncRetryBuffer[T]:
         result: PushResult | Steps[PushResult] = self._fast.push(payload, key, attrs, events, wait)
         if isinstance(result, PushResult):
             return result
-        return await run(self._fast._engine, result, open_fast_path=True)
+        return await run(self._fast._engine, result, self._fast._fast_path.open)
 
     async def offer(
         self,
@@ -173,6 +173,8 @@ class AsyncRetryBuffer[T]:
         owner: str | None = None,
     ) -> AsyncLease[T]:
         request = request_of(batch_entries, batch_bytes, order, wait, same_attrs=same_attrs)
+        if ids is None and (lease := self.blocking._lease_at_once(AsyncLease, request, expires_after, owner)):
+            return lease
         return await self.blocking._lease(AsyncLease, LoopWaker(), request, expires_after, ids, owner)
 
     def entries(self, state: EntryState | None = None) -> AsyncIterator[Entry[T]]:

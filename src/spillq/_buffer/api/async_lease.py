@@ -16,9 +16,13 @@ class AsyncLease[T](LeaseBase[T]):
     """
 
     async def ack(self, *, entries: Part = None) -> int:
+        if entries is None and self._ack_at_once():
+            return 1
         return await run(self._engine, self._ack(entries))
 
     async def fail(self, reason: object, retry_after: Duration | None = None, *, entries: Part = None) -> int:
+        if entries is None and retry_after is None and self._fail_at_once(reason):
+            return 1
         return await run(self._engine, self._fail(reason, retry_after, entries))
 
     async def dead_letter(

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import suppress
 from itertools import islice
 
-from spillq._buffer.runtime.engine import Engine
+from spillq._buffer.runtime.engine import Engine, Opener
 from spillq._buffer.state import Steps
 
 _PAGE = 64  # entries fetched by one trip to a thread
@@ -29,8 +29,8 @@ class LoopWaker:
             self._woken.clear()
 
 
-def run[T](engine: Engine, steps: Steps[T], *, open_fast_path: bool = False) -> Awaitable[T]:
-    return engine.drive(steps, LoopWaker(), open_fast_path)
+def run[T](engine: Engine, steps: Steps[T], opener: Opener = None) -> Awaitable[T]:
+    return engine.drive(steps, LoopWaker(), opener)
 
 
 async def off_loop[T](items: Iterator[T]) -> AsyncIterator[T]:

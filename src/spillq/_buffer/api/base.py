@@ -2,10 +2,10 @@
 
 import math
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from itertools import chain, groupby
 from types import coroutine
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, reason_of, request_of, wait_of
 from spillq._buffer.operations import pushing, settling, taking
@@ -20,6 +20,9 @@ from spillq._format.entries import Undecodable, entries_of, payloads_of, readabl
 from spillq._platform.waking import Waker
 from spillq._records import Codec, Entry, EntryState, Losses, Order, PushManyResult, Stats
 from spillq._settings import BufferSettings, Duration
+
+if TYPE_CHECKING:
+    from spillq._buffer.api.lease import LeaseBase
 
 
 class BufferBase[T]:
@@ -94,10 +97,25 @@ class BufferBase[T]:
             metas = [packed_meta if meta else raw_meta for _, meta in encoded]
         return pushing.push_many(self._engine.state, data, metas, wait_of(wait), or_in_memory)
 
+    def _lease_at_once[L: LeaseBase[Any]](
+        self, kind: type[L], request: taking.Request, expires_after: Duration | None, owner: str | None
+    ) -> L | None:
+        """One entry, oldest first, if the fast path has it."""
+        fast_path, now = self._fast_path, self._monotonic()
+        if (
+            request.entries != 1
+            or request.memory_first
+            or not (seconds := lifetime("expires_after", expires_after))
+        ):
+            return None
+        taken = LeaseState(owner, now + seconds)
+        loan = fast_path.locked(fast_path.loans.take, taken, now)
+        return (kind(self, taken, loan) or None) if loan else None
+
     @coroutine
-    def _lease[L: Sized](
+    def _lease[L: LeaseBase[Any]](
         self,
-        kind: Callable[[Self, LeaseState, list[Chunk]], L],
+        kind: type[L],
         waker: Waker,
         request: taking.Request,
         expires_after: Duration | None,
@@ -107,13 +125,14 @@ class BufferBase[T]:
         engine, wanted = self._engine, ids_of(ids)
         if not (seconds := lifetime("expires_after", expires_after)):
             raise ConfigError("expires_after cannot be 0: give a duration, or None for no expiry")
+        opener = self._fast_path.open_for_leases if request.entries == 1 else None
         while True:  # the codec may reject all that was taken
             taken = LeaseState(owner)
             if wanted is None:
                 steps = taking.take(engine.state, taken, request, seconds)
             else:
                 steps = taking.take_ids(engine.state, taken, wanted, seconds)
-            chunks = yield from engine.drive(steps, waker)
+            chunks = yield from engine.drive(steps, waker, opener)
             lease = kind(self, taken, chunks)
             if taken.unsettled.chunks or len(lease) or not chunks or wanted is not None:
                 return lease
@@ -122,19 +141,20 @@ class BufferBase[T]:
     def _pop_many(
         self, waker: Waker, count: int, order: Order, waiting: bool
     ) -> Generator[Any, None, list[T]]:
-        engine, request, single = self._engine, request_of(count, None, order), count == 1
+        engine, request = self._engine, request_of(count, None, order)
+        opener = self._fast_path.open if count == 1 else None
         while True:  # the codec may reject all that was taken
             taken = LeaseState()
             if self._codec:  # they stay leased until they are decoded
                 steps = taking.take(engine.state, taken, request, math.inf)
             else:
                 steps = settling.pop(engine.state, taken, request, waiting)
-            chunks = yield from engine.drive(steps, waker, single)
+            chunks = yield from engine.drive(steps, waker, opener)
             try:
                 values = self._decode(chunks, taken if self._codec else None)[1]
                 if self._codec and values:
                     finish = settling.finish_pop(engine.state, taken, waiting)
-                    values = values if (yield from engine.drive(finish, waker, single)) else []  # if closed
+                    values = values if (yield from engine.drive(finish, waker, opener)) else []  # if closed
                 if values or not chunks:
                     return list(chain.from_iterable(values))
             finally:

@@ -103,12 +103,12 @@ class RetryBuffer[T](BufferBase[T]):
         lock = fast_path.lock
         try:
             # No call comes between the lock and the append, so no signal handler can run halfway through.
-            if (
-                (lock.acquire(False) or fast_path.wait_for_lock())
-                and cost <= fast_path.room
-                and now < fast_path.until
-                and (handle is None or (fast_path.keys and handle not in fast_path.keys.positions))
-            ):
+            if not (lock.acquire(False) or fast_path.wait_for_lock()) or now >= fast_path.until:
+                pass
+            elif cost > fast_path.room:
+                if handle is None and (result := fast_path.push_dropping(data, meta, cost)):
+                    return result
+            elif handle is None or (fast_path.keys and handle not in fast_path.keys.positions):
                 fast_path.room -= cost
                 seq = fast_path.next_seq
                 fast_path.next_seq = seq + 1
@@ -134,7 +134,7 @@ class RetryBuffer[T](BufferBase[T]):
             engine.state.admit_later(pushing.offer_late(engine.state, data, meta))
             engine.postpone(lambda state: None)  # shuts the fast path, and brings on a turn
             return PushResult("", 0)
-        result: PushResult = engine.run(operation(engine.state, data, meta, wait), is_push)
+        result: PushResult = engine.run(operation(engine.state, data, meta, wait), self._fast_path.open)
         return result
 
     def offer(
@@ -214,6 +214,8 @@ class RetryBuffer[T](BufferBase[T]):
         are queued or delayed. What is not settled within `expires_after` goes back by itself.
         """
         request = request_of(batch_entries, batch_bytes, order, wait, same_attrs=same_attrs)
+        if ids is None and (lease := self._lease_at_once(Lease, request, expires_after, owner)) is not None:
+            return lease
         return complete(self._lease(Lease, ThreadWaker(), request, expires_after, ids, owner))
 
     def entries(self, state: EntryState | None = None) -> Iterator[Entry[T]]:

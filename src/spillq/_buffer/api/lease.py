@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 from spillq._buffer.api.arguments import Part, ids_of, lifetime, packed_note, reason_of, status_of
 from spillq._buffer.api.base import BufferBase
 from spillq._buffer.operations import settling
+from spillq._buffer.runtime.loans import Loan
 from spillq._buffer.state import Cause, LeaseState, Steps
 from spillq._format.chunk import Chunk
 from spillq._format.entries import entries_of
@@ -20,13 +21,29 @@ from spillq._units import parse_duration
 class LeaseBase[T]:
     """A lease's contents, and its operations as steps for a thread or an event loop to run."""
 
-    def __init__(self, buffer: BufferBase[T], lease_state: LeaseState, chunks: list[Chunk]) -> None:
+    def __init__(self, buffer: BufferBase[T], lease_state: LeaseState, taken: list[Chunk] | Loan) -> None:
         self._buffer = buffer  # which closes itself once nothing refers to it
         self._engine = buffer._engine
         self._state = self._engine.state
         self._lease_state = lease_state
-        self._chunks, self._values = _, values = buffer._decode(chunks, lease_state)
-        self.payloads: list[T] = list(chain.from_iterable(values)) if len(values) != 1 else values[0][:]
+        self.payloads: list[T]
+        if isinstance(taken, Loan):
+            if buffer._raw and not (taken.meta and taken.meta.packed):  # no chunk is made unless it is needed
+                self._loan, self._retry, self._count = taken, taken.retry, 1
+                self.payloads = [taken.data]  # type: ignore[list-item]
+                return
+            taken = [taken.chunk(taken.retry)]
+        self._chunks, self._values = _, values = buffer._decode(taken, lease_state)
+        self.payloads = list(chain.from_iterable(values)) if len(values) != 1 else values[0][:]
+        self._count = len(self.payloads)
+
+    @cached_property
+    def _chunks(self) -> list[Chunk]:
+        return [self._loan.chunk(self._retry)]
+
+    @cached_property
+    def _values(self) -> list[list[Any]]:
+        return [[self._loan.data]]
 
     @cached_property
     def entries(self) -> list[Entry[T]]:
@@ -54,10 +71,11 @@ class LeaseBase[T]:
     @property
     def unsettled(self) -> int:
         """How many entries this lease still holds."""
-        return self._lease_state.unsettled.entries
+        fast_path = self._engine.fast_path
+        return fast_path.locked(fast_path.loans.held_by, self._lease_state)
 
     def __len__(self) -> int:
-        return sum(map(len, self._chunks))
+        return self._count
 
     def __iter__(self) -> Iterator[Entry[T]]:
         return iter(self.entries)
@@ -68,6 +86,14 @@ class LeaseBase[T]:
     def _own(self) -> LeaseState:
         """In a forked child the entries are the parent's, and settling them does nothing."""
         return self._lease_state if self._state is self._engine.state else LeaseState()
+
+    def _ack_at_once(self) -> bool:
+        fast_path = self._engine.fast_path
+        return fast_path.locked(fast_path.loans.ack, self._lease_state, self._buffer._monotonic())
+
+    def _fail_at_once(self, reason: object) -> bool:
+        fast_path, error = self._engine.fast_path, reason_of(reason)
+        return fast_path.locked(fast_path.loans.fail, self._lease_state, error, self._buffer._monotonic())
 
     def _ack(self, entries: Part) -> Steps[int]:
         return settling.ack(self._engine.state, self._own(), ids_of(entries))
@@ -107,10 +133,14 @@ class Lease[T](LeaseBase[T]):
 
     def ack(self, *, entries: Part = None) -> int:
         """Remove entries for good."""
+        if entries is None and self._ack_at_once():
+            return 1
         return self._engine.run(self._ack(entries))
 
     def fail(self, reason: object, retry_after: Duration | None = None, *, entries: Part = None) -> int:
         """Put entries back with an attempt charged. After `max_attempts` they become dead letters."""
+        if entries is None and retry_after is None and self._fail_at_once(reason):
+            return 1
         return self._engine.run(self._fail(reason, retry_after, entries))
 
     def dead_letter(

@@ -64,5 +64,5 @@ def tally_if_exiting(state: State) -> Steps[None]:
 
 
 def _let_late_pushes_in(state: State) -> Steps[None]:
-    while state.late_pushes:
-        yield None
+    while (wait := state.advance_late_pushes()) is not None:
+        yield wait

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from spillq._buffer.operations.closing import sync_settled
 from spillq._buffer.state import LeaseState, Log, SegmentState, State, Steps, Task
@@ -14,7 +15,7 @@ from spillq._records import DropReason
 RETRY_READ = 0.5  # seconds before a store that failed to be read is asked again
 
 
-class Request(NamedTuple):
+class Request(Struct, frozen=True, gc=False):
     entries: int
     size: float = math.inf  # payload bytes; the first entry is taken whatever its size
     memory_first: bool = False

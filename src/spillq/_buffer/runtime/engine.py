@@ -13,7 +13,7 @@ from msgspec import Struct
 from spillq._buffer.operations import closing
 from spillq._buffer.runtime.callbacks import Callbacks, logger
 from spillq._buffer.runtime.fast_path import FastPath
-from spillq._buffer.state import State, Steps, Task, WriteReason
+from spillq._buffer.state import Job, State, Steps, Task, Wait, WriteReason
 from spillq._buffer.state.repair import repair
 from spillq._buffer.worker.loop import Worker
 from spillq._clock import Clock
@@ -26,6 +26,8 @@ from spillq._records import NO_LOSSES, Drop, Losses, new_run_id
 from spillq._settings import BufferSettings
 from spillq._storage.cipher import Cipher
 from spillq._storage.protocol import Store
+
+Opener = Callable[[State], None] | None  # opens the fast path, once an operation has ended
 
 _WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at whether the store hangs
 
@@ -95,6 +97,8 @@ class Engine:
         self._torn = False  # a turn was cut short
         self._is_abandoned = False  # the worker is to close the buffer
         self._waiters: dict[object, dict[Waker, None]] = {}  # by the conditions that they last saw
+        self._job_waiters: dict[Waker, Job] = {}
+        self._seen_completed = 0
         self._stepping = RLock()
         self._wake_worker = ThreadWaker(real_lock())
         self._callbacks = Callbacks(self.state, self.fast_path, self._on_drop, self._wake_worker)
@@ -142,37 +146,35 @@ class Engine:
 
     def call[*Ts, T](self, action: Callable[[State, *Ts], T], *arguments: *Ts) -> T:
         """Run an operation that never waits: `action(state, *arguments)`."""
-        done = self._advance(self._at_once(action, arguments), self._wake_worker, False)
+        done = self._advance(self._at_once(action, arguments), self._wake_worker, None)
         return done.value  # type: ignore[union-attr]
 
     def _at_once[T](self, action: Callable[..., T], arguments: tuple[Any, ...]) -> Steps[T]:
         return action(self.state, *arguments)
         yield  # makes this a generator, so that the action runs in its turn
 
-    def run[T](self, steps: Steps[T], open_fast_path: bool = False) -> T:
-        return complete(self.drive(steps, ThreadWaker(), open_fast_path))
+    def run[T](self, steps: Steps[T], opener: Opener = None) -> T:
+        return complete(self.drive(steps, ThreadWaker(), opener))
 
     @coroutine
-    def drive[T](
-        self, steps: Steps[T], waker: Waker, open_fast_path: bool = False
-    ) -> Generator[Any, None, T]:
+    def drive[T](self, steps: Steps[T], waker: Waker, opener: Opener = None) -> Generator[Any, None, T]:
         """Give an operation turns until it ends. If it is cut short, it puts back whatever it had taken."""
         try:
-            while not isinstance(until := self._advance(steps, waker, open_fast_path), Done):
-                seconds = self._await_worker() if until is None else self.clock.timeout(until, waker)
+            while not isinstance(wait := self._advance(steps, waker, opener), Done):
+                seconds = self._await_worker() if isinstance(wait, Job) else self.clock.timeout(wait, waker)
                 yield from waker.wait(seconds).__await__()
         except BaseException:
             if not self.fast_path.lock._is_owned():
-                self._advance(self._at_once(lambda _: steps.close(), ()), waker, False)
+                self._advance(self._at_once(lambda _: steps.close(), ()), waker, None)
             raise
-        return until.value
+        return wait.value
 
-    def _advance[T](self, steps: Steps[T], waker: Waker, open_fast_path: bool) -> Done[T] | float | None:
+    def _advance[T](self, steps: Steps[T], waker: Waker, opener: Opener) -> Done[T] | Wait:
         fast_path, outbox = self.fast_path, self.state.outbox
         if fast_path.lock._is_owned():
             raise SpillqError("the buffer was called from a signal handler or finalizer that interrupted it")
         try:
-            return fast_path.locked(self._take_turn, steps, waker, open_fast_path)
+            return fast_path.locked(self._take_turn, steps, waker, opener)
         finally:
             if outbox.losses or outbox.warnings:
                 self._callbacks.run()
@@ -182,27 +184,28 @@ class Engine:
             self._step(self._worker)  # there is nobody else to do it
         return _WORKER_CHECK
 
-    def _take_turn[T](self, steps: Steps[T], waker: Waker, open_fast_path: bool) -> Done[T] | float | None:
+    def _take_turn[T](self, steps: Steps[T], waker: Waker, opener: Opener) -> Done[T] | Wait:
+        self._job_waiters.pop(waker, None)
         for wakers in self._waiters.values():
             wakers.pop(waker, None)
         self._begin_turn()
         try:
-            until = next(steps)
+            wait = next(steps)
         except StopIteration as stop:
-            if open_fast_path and not (self.postponed or (self._waiters and self._awaits_entries_or_room())):
-                self.fast_path.open(self.state)
+            # Those who wait for entries or room have to hear of each push and pop.
+            if opener and not (self.postponed or any(self._waiters.values())):
+                opener(self.state)
             return Done(stop.value)
         except BaseException as error:
             self._torn = not isinstance(error, SpillqError)
             raise
         finally:
             self._end_turn(by_user=True)
-        self._waiters.setdefault(self.state.wake_conditions(for_job=until is None), {})[waker] = None
-        return until
-
-    def _awaits_entries_or_room(self) -> bool:
-        """Whether anybody has to hear of each push or pop. Those who wait for a job do not."""
-        return any(wakers for seen, wakers in self._waiters.items() if not isinstance(seen, int))
+        if isinstance(wait, Job):
+            self._job_waiters[waker] = wait
+        else:
+            self._waiters.setdefault(self.state.wake_conditions(), {})[waker] = None
+        return wait
 
     def _begin_turn(self) -> None:
         state = self.state
@@ -232,10 +235,16 @@ class Engine:
                     self._start_worker()
                 self._wake_worker()
         for seen in list(self._waiters) if self._waiters else ():
-            if not self._waiters[seen] or seen != state.wake_conditions(for_job=isinstance(seen, int)):
+            if not self._waiters[seen] or seen != state.wake_conditions():
                 for waker in self._waiters[seen]:
                     waker()
                 del self._waiters[seen]
+        if self._seen_completed != state.jobs.completed:
+            for waker, job in list(self._job_waiters.items()):
+                if job.done or state.jobs.error:
+                    waker()
+                    del self._job_waiters[waker]
+            self._seen_completed = state.jobs.completed
 
     def __enter__(self) -> None:
         """Begin one of the worker's turns."""

@@ -41,6 +41,7 @@ class SegmentState:
         self.marks = MarkMap()
         self.unread = NumberSet()
         self.delayed: RangeMap[float] = RangeMap()
+        self.is_journal = record.journal
         self.claimed = False  # taken from the store, not written here
         self.compacted = NOTHING  # what was live when it was last rewritten
         self.damaged = False

@@ -2,15 +2,11 @@
 
 import math
 import time
-from collections.abc import Generator
-from enum import Enum, auto
+from collections.abc import Generator, Iterator
+from enum import IntEnum, auto
 from typing import Any
 
 from spillq._errors import StoreError
-
-type Steps[T] = Generator[float | None, None, T]
-"""An operation. It runs under the lock and never blocks: it yields the monotonic time until which it would
-wait for a change, or None to wait for the worker. Threads and asyncio drive the same steps."""
 
 _SLOW_FAILURE = 0.05  # seconds; a store that takes longer to fail is not tried again at once
 _LONGEST_REST = 5.0
@@ -25,7 +21,7 @@ class TooLarge(NoRoom):
     """Evicting everything would not make room either."""
 
 
-class WriteReason(Enum):
+class WriteReason(IntEnum):
     """Why entries are written, which decides what may be evicted for them."""
 
     COPY = auto()  # against a kill; they stay in memory
@@ -35,7 +31,7 @@ class WriteReason(Enum):
     FLUSH = auto()  # the program wants them out of memory, or is ending
 
 
-class Task(Enum):
+class Task(IntEnum):  # which hashes faster than an Enum
     WRITE = auto()  # (reason): the next batch of unwritten entries
     RECOPY = auto()  # the entries in memory that have no copy
     COMMIT = auto()  # everything, durably
@@ -60,6 +56,12 @@ class Job:
         self.done = done
         self.error = error
         self.result: Any = None
+
+
+Wait = float | Job
+type Steps[T] = Generator[Wait, None, T]
+"""An operation. It runs under the lock and never blocks: it yields the monotonic time until which it would
+wait for a change, or the job that it waits for. Threads and asyncio drive the same steps."""
 
 
 class Jobs:
@@ -89,18 +91,15 @@ class Jobs:
             if self.is_hanging():
                 self.error = StoreError(f"the store has not answered for {self._store_timeout:g} s")
             elif insist or not self._is_resting(task):
-                yield None
+                yield job
                 continue
             job = Job(done=True, error=self.error)
         return job
 
-    def begin_round(self) -> list[tuple[Any, ...]]:
-        """The worker is awake. Return the requests that wait, each a task and its arguments."""
+    def begin_round(self) -> Iterator[tuple[tuple[Any, ...], Job]]:
+        """The worker is awake. Each step begins one of the requests that wait: a task and its arguments."""
         self.wants_worker = False
-        return list(self.asked)
-
-    def begin(self, request: tuple[Any, ...]) -> Job:
-        return self.asked.pop(request)
+        return ((request, self.asked.pop(request)) for request in list(self.asked))
 
     def complete(self, job: Job, result: object, error: StoreError | None) -> None:
         job.done, job.result, job.error = True, result, error

@@ -14,10 +14,10 @@ class LeaseState:
 
     __slots__ = ("expires_at", "owner", "unsettled")
 
-    def __init__(self, owner: str | None = None) -> None:
+    def __init__(self, owner: str | None = None, expires_at: float = math.inf) -> None:
         self.owner = owner
         self.unsettled = ChunkList()
-        self.expires_at = math.inf
+        self.expires_at = expires_at
 
 
 class Leases:

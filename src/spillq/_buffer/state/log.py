@@ -38,7 +38,7 @@ class Log:
         self.unsynced_since = math.inf  # when the oldest entry was pushed that is written but not durable
         self.may_lack_copies = False
         self.growing: SegmentState | None = None
-        self._journaled: RangeMap[int] = RangeMap()  # the journal's blocks, each to its first entry
+        self._late_blocks: RangeMap[int] = RangeMap()  # those in late files, each to its first entry
         self._writing_from = self.writing_to = 0
         self._marked_while_writing: list[tuple[Chunk, Mark, Totals, int]] = []
         self._lost: dict[Run, RangeMap[Departure]] = {}  # segments lost to anything but the disk limit
@@ -208,7 +208,7 @@ class Log:
         self._writing_from = self.writing_to = self.written
         for cluster in clusters_of(unwritten):
             most_cost -= sum(chunk.cost for chunk in cluster)
-            if planned and most_cost < 0 and not self._would_cut_journal(cluster[0]):
+            if planned and most_cost < 0 and not self._would_cut_late_block(cluster[0]):
                 break
             planned += interleave(cluster)
             self.writing_to = planned[-1].end
@@ -216,15 +216,15 @@ class Log:
             self.written, self.unwritten_cost = self.next_seq, 0
         return planned
 
-    def note_journaled(self, start: int, end: int) -> None:
-        self._journaled.set(start, end, start)
+    def note_late_block(self, start: int, end: int) -> None:
+        self._late_blocks.set(start, end, start)
 
-    def forget_journaled(self, start: int, end: int) -> None:
-        self._journaled.clear(start, end)
+    def forget_late_blocks(self, start: int, end: int) -> None:
+        self._late_blocks.clear(start, end)
 
-    def _would_cut_journal(self, following: Chunk) -> bool:
-        """After a kill, a block of the journal is taken whole or not at all."""
-        first = self._journaled.get(following.start)
+    def _would_cut_late_block(self, following: Chunk) -> bool:
+        """After a kill, a block of a late file is taken whole or not at all."""
+        first = self._late_blocks.get(following.start)
         return first is not None and first < self.writing_to
 
     def pass_over(self, chunk: Chunk) -> None:

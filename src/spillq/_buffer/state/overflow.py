@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from spillq._buffer.state.jobs import Steps, Task, WriteReason
 from spillq._errors import StoreError
+from spillq._format.chunk import Chunk
 from spillq._records import DropReason
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ class SpillOverflow:
     def freeable_cost(self) -> float:
         """The memory that can be freed without dropping a pending entry."""
         return math.inf
+
+    def next_victim(self) -> Chunk | None:
+        return None
 
     def disk_room(self) -> float:
         """The cost of further entries that are sure of room on disk."""
@@ -99,6 +103,22 @@ class DropOverflow:
 
     def __init__(self, state: State) -> None:
         self._state = state
+        self._has_dropped = False
+
+    def next_victim(self) -> Chunk | None:
+        """Once after each drop, the entries that are next to go, if nothing else has to be done for that."""
+        state, memory = self._state, self._state.live.memory
+        has_dropped, self._has_dropped = self._has_dropped, False
+        if not has_dropped or state.outbox.wants_losses or state.outbox.subscribers:
+            return None
+        if (
+            state.dead.entries
+            or state.settings.max_entries
+            or state.settings.max_age
+            or state.next_due() < math.inf
+        ):
+            return None
+        return memory.first_ready()
 
     def memory_cost(self) -> int:
         state = self._state
@@ -119,6 +139,7 @@ class DropOverflow:
                 part = chunk.head(chunk.end_for_cost(excess))
                 excess -= part.cost
                 state.evict(log, part, DropReason.MEMORY_FULL)
+                self._has_dropped = state.may_drop
 
     def bound_dead_letters(self) -> Steps[None]:
         self.rebalance()

@@ -80,6 +80,7 @@ class Segments:
 
     def record_rewrite(self, log: Log, segment: SegmentState, stored_bytes: int) -> None:
         log.disk.resize(segment, stored_bytes)
+        segment.is_journal = False
         self._state.ledger.disk_written_bytes += stored_bytes
 
     def load(self, log: Log, segment: SegmentState, start: int, end: int, chunks: list[Chunk]) -> None:

@@ -19,7 +19,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from spillq._buffer.state.budget import DiskBudget
-from spillq._buffer.state.jobs import Jobs, NoJobs, NoRoom, Steps, Task
+from spillq._buffer.state.jobs import Jobs, NoJobs, NoRoom, Steps, Task, Wait
 from spillq._buffer.state.keys import KeyIndex, handle_of
 from spillq._buffer.state.leases import Leases, LeaseState
 from spillq._buffer.state.ledger import Departure, Ledger, Outcome
@@ -38,7 +38,6 @@ from spillq._storage.protocol import StoreSession
 
 _OWN_RANK = 1 << 63  # after every adopted run
 _CLOCK_JUMP = 1.0
-_ENDED = object()
 
 
 class State:
@@ -91,10 +90,8 @@ class State:
         """It changes whenever a push that found no room may find some."""
         return self.pending, self.overflow.memory_cost(), self.dead.entries, self.budget.used, self.closing
 
-    def wake_conditions(self, *, for_job: bool = False) -> object:
-        """It changes with anything that an operation can wait for: room, entries, a time or a job."""
-        if for_job:
-            return self.jobs.completed
+    def wake_conditions(self) -> object:
+        """It changes with anything but a job that an operation can wait for: room, entries or a time."""
         live = self.live
         offer = live.next_seq, live.memory.delayed.entries, live.disk.cache.entries, self.leases.entries
         return self.fullness(), offer, self.ownership.claimable, self.next_due(), self.jobs.completed
@@ -163,8 +160,16 @@ class State:
                 self.release_all(lease)
         if self.settings.max_age is not None and not self.closing:  # no later mark would be stored
             self.expire()
-        while self.late_pushes and next(self.late_pushes[0], _ENDED) is _ENDED:
+        if self.late_pushes:
+            self.advance_late_pushes()
+
+    def advance_late_pushes(self) -> Wait | None:
+        """Return what the first that is left waits for."""
+        while self.late_pushes:
+            if (wait := next(self.late_pushes[0], None)) is not None:
+                return wait
             self.late_pushes.popleft()
+        return None
 
     def expire(self) -> None:
         cutoff = self.cutoff
@@ -220,6 +225,10 @@ class State:
     def take(self, lease: LeaseState, part: Chunk) -> None:
         self.leases.add(lease, part)
         self.live.remove(part)
+
+    def pass_on(self, lease: LeaseState, successor: LeaseState, part: Chunk) -> None:
+        self.leases.add(successor, part)
+        self.leases.remove(lease, part)
 
     def release(self, lease: LeaseState, parts: Sequence[Chunk]) -> None:
         for part in parts:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -92,9 +92,7 @@ class Commits(Struct, eq=False):
                     raise error
 
     def write_all(self, reason: WriteReason = WriteReason.COPY) -> None:
-        state = self._state
-        with self._turn:
-            end = state.live.next_seq
+        state, end = self._state, self._state.live.next_seq  # the turn that began this has counted all pushes
         self._write(lambda: self._writer.write_to(state.live, end, reason), reason)
 
     def commit(self, reason: WriteReason = WriteReason.COPY) -> None:
@@ -131,15 +129,20 @@ class Commits(Struct, eq=False):
         if self._state.live.disk.dirty:  # the retry states of entries that were written again
             self.sync_written()
         self.delete_drained()
+        while (self._state.closing or self._state.exiting) and self._space.fold_journal(even_growing=True):
+            pass
 
     def tidy(self, marks: bool, *, sync: bool = False, reason: WriteReason = WriteReason.COPY) -> None:
         """Store what has left or moved."""
-        with ExitStack() as last:  # whatever fails: a full disk must drain, and what was written be synced
-            if sync or marks:
-                last.callback(self._writer.sync)
-            last.callback(self._store_updates, marks)
+        try:
             if sync or (marks and self._state.moves.begun):
                 self._finish_moves(reason)
+        finally:  # whatever fails: a full disk must drain, and what was written be synced
+            try:
+                self._store_updates(marks)
+            finally:
+                if sync or marks:
+                    self._writer.sync()
 
     def _store_updates(self, marks: bool) -> None:
         state, updates = self._state, self._updates
@@ -158,10 +161,13 @@ class Commits(Struct, eq=False):
     def _finish_moves(self, reason: WriteReason) -> None:
         """Make entries durable in the log that they moved to, and only then give up their old places."""
         state, requeued_to = self._state, -1
+        moves = state.moves
+        if not (
+            moves.begun or moves.requeued_to or state.dead.unwritten_cost or moves.unwritten_since < math.inf
+        ):
+            return
         with self._turn:
-            begun = state.moves.begin_writing()
-            if not (begun or state.moves.requeued_to or state.dead.unwritten_cost):
-                return
+            begun = moves.begin_writing()
         while requeued_to != state.moves.requeued_to:  # a dead letter may be requeued before it is written
             requeued_to = state.moves.requeued_to
             self._writer.write_to(state.live, requeued_to, reason)

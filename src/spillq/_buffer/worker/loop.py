@@ -20,9 +20,10 @@ from spillq._buffer.worker.writer import Writer
 from spillq._errors import StoreError
 from spillq._records import DropReason
 from spillq._storage.cipher import Cipher
-from spillq._storage.protocol import Journaling, Reserving, StoreSession
+from spillq._storage.protocol import KeepingLate, Reserving, StoreSession
 
 _RETRY = 1.0  # seconds between a failing store's unasked tries
+_MOST_FOLDED = 8  # journals in one upkeep, which is more than writing through can fill
 
 
 class Worker:
@@ -36,7 +37,7 @@ class Worker:
         self._space = space = Space(state, turn, io, reader, updates)
         self._merger = Merger(state, turn, io, reader)
         self.standby = None
-        if state.settings.sync_interval and isinstance(session, Journaling):
+        if state.settings.sync_interval and isinstance(session, KeepingLate):
             self.standby = Standby(state, turn, io, session)
         writer = Writer(state, turn, io, space, updates)
         self._commits = Commits(state, turn, writer, space, reader, updates, self.standby)
@@ -88,13 +89,14 @@ class Worker:
         """Do what there is to do, and return when to step again."""
         jobs = self._state.jobs
         with self._turn:
-            requests = jobs.begin_round()
-        for request in requests:
-            with self._turn:
-                job = jobs.begin(request)
-            result, error = self._attempt(self._tasks[request[0]], *request[1:])
+            round_ = jobs.begin_round()
+            begun = next(round_, None)
+        while begun:
+            (task, *arguments), job = begun
+            result, error = self._attempt(self._tasks[task], *arguments)
             with self._turn:
                 jobs.complete(job, result, error)
+                begun = next(round_, None)
         return math.inf if self.stopped else self._do_chores()
 
     def _do_chores(self) -> float:
@@ -211,6 +213,9 @@ class Worker:
             self.recheck_soon()
         self._commits.delete_drained()  # which leaves no update pending
         self._merger.merge_some()
+        for _ in range(_MOST_FOLDED):
+            if state.exiting or state.jobs.error or not self._space.fold_journal():
+                break
         self._space.reclaim()
         self._space.tend_reservation()
         with self._turn:

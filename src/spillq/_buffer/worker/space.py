@@ -14,6 +14,8 @@ from spillq._records import DropReason
 from spillq._storage.frame import Effort
 from spillq._storage.protocol import Block, Reserving, Usage
 
+FILE_OVERHEAD = 6 * PAGE
+
 _FOREVER_MS = 1 << 62
 _LEAST_AHEAD, _MOST_AHEAD = 256 << 10, 16 << 20  # bytes reserved for pushes that have yet to come
 _SECONDS_AHEAD = 3
@@ -127,7 +129,8 @@ class Space:
             return True
         freed = (
             (state.dead in victims and self._evict_oldest(state.dead))
-            or self._compact(_is_sparse)
+            or self._compact(state.live, _is_sparse)
+            or self.fold_journal()
             or (state.live in victims and self._evict_oldest(state.live))
         )
         self._delete_pending()
@@ -173,11 +176,21 @@ class Space:
         for _ in range(min(len(at_rest), _MOST_RECLAIMED)):
             if state.jobs.asked or state.closing or state.exiting or state.jobs.error:
                 break
-            self._compact(lambda segment: segment in at_rest and _is_sparse(segment))
+            self._compact(log, lambda segment: segment in at_rest and _is_sparse(segment))
 
-    def _compact(self, is_worth_it: Callable[[SegmentState], bool]) -> bool:
-        """Rewrite one segment that is mostly settled."""
-        state, log = self._state, self._state.live
+    def fold_journal(self, *, even_growing: bool = False) -> bool:
+        """Rewrite a journal's many small blocks as full ones. Return whether there was one to try."""
+
+        def is_due(segment: SegmentState) -> bool:
+            is_finished = even_growing or segment not in (state.live.growing, state.dead.growing)
+            return bool(segment.is_journal and is_finished and segment.live and not segment.compacted)
+
+        state = self._state
+        return self._compact(state.live, is_due) or self._compact(state.dead, is_due)
+
+    def _compact(self, log: Log, is_worth_it: Callable[[SegmentState], bool]) -> bool:
+        """Rewrite one segment in full blocks, without its settled entries."""
+        state = self._state
         with self._turn:
             segment = next(filter(is_worth_it, log.disk.segments), None)
             if not segment:
@@ -190,11 +203,23 @@ class Space:
             blocks: list[Block] = []
             for kept in self._io.read_unsettled(segment, marks):
                 blocks += self._io.encode(segment.key, segment.key_id, kept, Effort.NORMAL)
-            if blocks and not segment.damaged:  # what could not be read is set aside, never left out
+            fits = not segment.is_journal or self._has_room_to_fold(segment, size_of(blocks) + FILE_OVERHEAD)
+            if blocks and fits and not segment.damaged:  # what could not be read is set aside, never left out
                 stored_bytes = self._io.call(lambda session: session.rewrite(segment.key, blocks))
                 with self._turn:
                     state.segments.record_rewrite(log, segment, stored_bytes)
         return True
+
+    def _has_room_to_fold(self, journal: SegmentState, size: int) -> bool:
+        """Both forms exist for a moment. The new one may be a little larger only while room is plentiful."""
+        budget = self._state.budget
+        slack = journal.stored_bytes // 8 + FILE_OVERHEAD if 2 * budget.unreserved > budget.limit else 0
+        return size <= min(journal.stored_bytes + slack, budget.unreserved + budget.kept_back)
+
+
+def size_of(blocks: Sequence[Block]) -> int:
+    """The most that they add to a segment."""
+    return sum([len(block.data) + PAGE for block in blocks])
 
 
 def _is_sparse(segment: SegmentState) -> bool:

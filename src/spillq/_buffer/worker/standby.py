@@ -1,7 +1,7 @@
 """Keeping `sync_interval` against a kill when the worker is late.
 
 The worker may be waiting for an fsync, or for the GIL, which beside busy threads it does at every system
-call. So a second thread puts the overdue entries in a journal, with three system calls and no fsync.
+call. So a second thread puts the overdue entries in a late file, with three system calls and no fsync.
 """
 
 import math
@@ -16,14 +16,14 @@ from spillq._format.grouping import clusters_of, interleave
 from spillq._platform.threads import real_lock
 from spillq._platform.waking import ThreadWaker
 from spillq._storage.frame import Effort
-from spillq._storage.protocol import Journaling, SegmentKey
+from spillq._storage.protocol import KeepingLate, SegmentKey
 
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.005, 3600.0
 _GRACE = 0.2  # the share of the time allowed for a write after which the worker counts as late
 
 
 class Standby:
-    def __init__(self, state: State, turn: Turn, io: BlockIO, session: Journaling) -> None:
+    def __init__(self, state: State, turn: Turn, io: BlockIO, session: KeepingLate) -> None:
         self._state = state
         self._io = io
         self._session = session
@@ -46,7 +46,7 @@ class Standby:
             self.wake.wait(-1 if idle and seconds == math.inf else wait)
 
     def _step(self) -> float:
-        """Journal what is overdue. Return the seconds until the next look, or infinity if nothing waits."""
+        """Keep what is overdue. Return the seconds until the next look, or infinity if nothing waits."""
         state = self._state
         with self._lock:
             with self._turn:
@@ -76,7 +76,7 @@ class Standby:
         sides = [[it for it in copies if (it.start < log.writing_to) is side] for side in (True, False)]
         groups = [list(group) for side in sides for group in group_into_blocks(side, budget.block_cost)]
         for group in groups:
-            log.note_journaled(group[0].start, group[-1].end)
+            log.note_late_block(group[0].start, group[-1].end)
         self._files[SegmentKey(state.run.id, log.dead, copies[0].start)] = copies[-1].end
         budget.charge(sum(chunk.cost for chunk in waiting))
         return groups
@@ -86,7 +86,7 @@ class Standby:
             key = SegmentKey(self._state.run.id, log.dead, groups[0][0].start)
             epoch, cipher = self._state.follow_wall_clock(), self._io.cipher_for(self._io.key_id)
             blocks = [encode_block(key, group, epoch, Effort.NONE, cipher) for group in groups]
-            self._session.write_journal(key, blocks)
+            self._session.write_late(key, blocks)
 
     def clear(self) -> None:
         """Remove the files whose entries have all been written or have left. The worker calls it."""
@@ -97,7 +97,7 @@ class Standby:
                 with self._turn:
                     if (first := next(state.unwritten(log), None)) and first.start < end:
                         continue
-                self._io.call(lambda _, key=key: self._session.remove_journal(key))  # type: ignore[misc]
+                self._io.call(lambda _, key=key: self._session.remove_late(key))  # type: ignore[misc]
                 with self._turn:
-                    log.forget_journaled(key.first, end)
+                    log.forget_late_blocks(key.first, end)
                 del self._files[key]

@@ -2,21 +2,23 @@
 
 from contextlib import suppress
 
-from spillq._buffer.state import Log, NoRoom, State, WriteReason
+from spillq._buffer.state import Log, NoRoom, SegmentState, State, WriteReason
 from spillq._buffer.state.budget import PAGE, cost_for
 from spillq._buffer.worker.block_io import BlockIO, Turn
-from spillq._buffer.worker.space import Space
+from spillq._buffer.worker.space import FILE_OVERHEAD, Space, size_of
 from spillq._buffer.worker.store_updates import StoreUpdates
 from spillq._errors import StoreError
 from spillq._format.chunk import Chunk, cost_of
 from spillq._storage.frame import Effort
-from spillq._storage.protocol import Block, OverLimit, Segment, SegmentKey
+from spillq._storage.protocol import Block, Journaling, OverLimit, Segment, SegmentKey
 
-_FILE_OVERHEAD = 6 * PAGE
+_COPY = WriteReason.COPY
 _NO_LIMIT = 1 << 60
 _FAR_BEHIND = 12 << 20  # bytes of memory that wait to be written
 _MOST_SEGMENT_ENTRIES = 100_000  # these bound the work of reading, and the loss from evicting, one segment
 _MOST_SEGMENT_WRITES = 2_000
+_SMALL_COMMIT = 64 << 10  # memory cost up to which a copy goes to a journal
+_LARGEST_JOURNAL = 1 << 20
 
 
 class Writer:
@@ -27,6 +29,7 @@ class Writer:
         self._updates = updates
         self._turn = turn
         self._writes = {False: 0, True: 0}  # to each log's growing segment
+        self._journaling = io.session if isinstance(io.session, Journaling) else None
 
     def write_to(self, log: Log, end: int, reason: WriteReason) -> None:
         while log.written < end:
@@ -93,17 +96,28 @@ class Writer:
         record = None
         try:
             key = SegmentKey(state.run.id, log.dead, planned[0].start)
-            roomy = 2 * state.budget.used < state.budget.limit
-            effort = Effort.QUICK if behind and roomy else Effort.NORMAL
+            journaling = self._journal_for(log, reason)
+            effort = self._effort(log, is_journal=bool(journaling), behind=behind)
             blocks = self._io.encode(key, self._io.key_id, planned, effort, hurry=behind)
-            size = sum(len(block.data) + PAGE for block in blocks)
+            size = size_of(blocks)
             while record is None:
                 with suppress(OverLimit):  # another host took the room first
-                    limit = self._find_room(log, planned, size + _FILE_OVERHEAD, reason)
-                    record = self._append(log, blocks, size, limit)
+                    limit = self._find_room(log, planned, size + FILE_OVERHEAD, reason)
+                    record = self._append(log, blocks, size, limit, journaling)
         finally:
             with self._turn:
                 state.segments.record_write(log, planned, record)
+
+    def _journal_for(self, log: Log, reason: WriteReason) -> Journaling | None:
+        is_last = self._state.closing or self._state.exiting
+        is_small = reason is _COPY and log.unwritten_cost <= _SMALL_COMMIT
+        return self._journaling if is_small and not is_last else None
+
+    def _effort(self, log: Log, *, is_journal: bool, behind: bool) -> Effort:
+        if is_journal and log.unwritten_cost <= PAGE:
+            return Effort.NONE  # it is compressed later, with its neighbours
+        budget = self._state.budget
+        return Effort.QUICK if behind and 2 * budget.used < budget.limit else Effort.NORMAL
 
     def _find_room(self, log: Log, planned: list[Chunk], size: int, reason: WriteReason) -> int | None:
         """Return the limit that the store is to check, or None for the whole reservation. Or raise NoRoom."""
@@ -139,19 +153,29 @@ class Writer:
             return ()
         return (state.dead, state.live) if state.may_drop and not log.dead else (state.dead,)
 
-    def _append(self, log: Log, blocks: list[Block], size: int, limit: int | None) -> Segment:
-        state, segment = self._state, log.growing
-        grows = (
-            segment is not None
-            and not segment.gone
+    def _can_grow(self, log: Log, segment: SegmentState, size: int) -> bool:
+        most_bytes = self._state.budget.segment_bytes
+        # What is kept back from the limit has to hold a journal's rewritten form.
+        room = min(most_bytes // 2, _LARGEST_JOURNAL) if segment.is_journal else most_bytes
+        return (
+            not segment.gone
             and segment.end <= log.written
-            and segment.stored_bytes + size <= state.budget.segment_bytes
+            and segment.stored_bytes + size <= room
             and segment.total.entries < _MOST_SEGMENT_ENTRIES
-            and cost_of(segment.total) < 8 * state.budget.segment_bytes
+            and cost_of(segment.total) < 8 * most_bytes
             and self._writes[log.dead] < _MOST_SEGMENT_WRITES
         )
-        onto = segment.key if segment and grows else None
-        record = self._io.call(lambda it: it.append(blocks, dead=log.dead, onto=onto, limit=limit))
+
+    def _append(
+        self, log: Log, blocks: list[Block], size: int, limit: int | None, journaling: Journaling | None
+    ) -> Segment:
+        segment = log.growing
+        is_suited = segment and (segment.is_journal or not journaling)
+        onto = segment.key if segment and is_suited and self._can_grow(log, segment, size) else None
+        if journaling and not onto and limit is not None:
+            record = self._io.call(lambda _: journaling.begin_journal(blocks, dead=log.dead, limit=limit))
+        else:
+            record = self._io.call(lambda it: it.append(blocks, dead=log.dead, onto=onto, limit=limit))
         if record.key == onto:
             self._writes[log.dead] += 1
         else:

@@ -3,7 +3,6 @@
 import math
 import random
 import resource
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +10,8 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec.structs import asdict
 
 from spillq import BufferSettings, Clock, RetryBuffer, StoreError
 from spillq._cli.tuning.workload import Workload
@@ -23,6 +24,7 @@ _MOST_ENTRIES = 150_000
 _MOST_BYTES = 24 * MIB
 _QUICK_COMMITS = 150
 _SEGMENT_COMMITS = 2000  # enough to fill a segment, so that its fixed cost counts in its true share
+_EMPTY_SEGMENT = 12 << 10  # bytes, which a short trial would count many times over
 _TIME_STAMP = 0.001  # pushes this close together share one
 _LATENCY_SECONDS = 0.25
 _LEAST_PACE = 2000.0  # pushes a second, so that a slow workload still gives enough samples
@@ -88,9 +90,8 @@ def run_outage(
     with _scratch_buffer(folder, candidate, disk, clock) as buffer:
         delay = math.inf if candidate.sync_interval is None else write_delay_for(candidate.sync_interval)
         written, busy = _written_bytes(), 0.0
-        pushed, due = 0, math.inf
-        commits: list[tuple[int, int]] = []  # entries and disk bytes after each
-        while pushed < total and len(commits) < most_commits:
+        pushed, commits, due = 0, 0, math.inf
+        while pushed < total and commits < most_commits:
             batch = list(islice(payloads, min(group, total - pushed)))
             started = time.perf_counter()
             buffer.push_many(batch)
@@ -99,24 +100,21 @@ def run_outage(
             if arrival >= due or candidate.sync_interval == 0:
                 if candidate.sync_interval:
                     buffer.sync()
-                stats, due = buffer.stats(), math.inf
-                commits.append((pushed, stats.disk_bytes))
-                if stats.disk_available_bytes < disk // 8:
+                commits, due = commits + 1, math.inf
+                if buffer.stats().disk_available_bytes < disk // 8:
                     total = pushed  # so that nothing is dropped
             clock.now = arrival
             busy += time.perf_counter() - started
-        buffer.flush()
+        buffer.close()  # which folds the last journal
         stats = buffer.stats()
         if stats.store_error:
             raise StoreError(f"a trial in {folder} failed: {stats.store_error}")
         written = max(_written_bytes() - written, stats.disk_written_bytes)
-        drain_rate = _drain(buffer)
-    per_entry = stats.disk_bytes / max(pushed - stats.dropped_entries, 1)
-    if not thorough and pushed < workload.entries and len(commits) >= 8 and not stats.dropped_entries:
-        # The slope, since a short trial would count a file's fixed cost many times over.
-        entries, disk_bytes = zip(*commits[len(commits) // 3 :], strict=True)
-        slope = statistics.linear_regression(entries, disk_bytes).slope
-        per_entry = slope if slope > 0 else per_entry
+        with RetryBuffer[bytes](**asdict(buffer.settings), clock=clock) as reopened:
+            drain_rate = _drain(reopened)
+    is_short = not thorough and pushed < workload.entries
+    stored = max(stats.disk_bytes - is_short * _EMPTY_SEGMENT, 1)
+    per_entry = stored / max(pushed - stats.dropped_entries, 1)
     return Outage(per_entry, written / pushed, pushed / busy, drain_rate)
 
 

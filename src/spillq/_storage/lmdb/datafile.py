@@ -12,6 +12,8 @@ import lmdb
 from lmdb.verify import verify
 
 from spillq._errors import StoreError
+from spillq._platform.files import remove_file, status_of
+from spillq._storage.lmdb import names
 from spillq._storage.protocol import Block, Fate, SegmentGone
 
 Stamp = tuple[int, int, int]
@@ -49,20 +51,17 @@ def write_blocks(path: str, blocks: Sequence[Block], *, size: int, durable: bool
     return os.stat(path)
 
 
-def image_of(blocks: Sequence[Block]) -> bytes:
-    """The file that these blocks make, built in memory."""
-    import ctypes  # portable builds of Python have no os.memfd_create
-
-    with open(ctypes.CDLL(None).memfd_create(b"spillq", 1), "rb") as file:
-        write_blocks(f"/proc/self/fd/{file.fileno()}", blocks, size=0, durable=False)
-        return file.read()
+def check_is_file(path: str) -> os.stat_result:
+    if not (status := status_of(path)):
+        raise FileNotFoundError(path)
+    if not stat.S_ISREG(status.st_mode) or not status.st_size:
+        raise SegmentGone(Fate.DAMAGED, f"{path} is empty or not a file")
+    return status
 
 
 def check(path: str) -> None:
     """Raise SegmentGone unless LMDB can map the file: it meets damage, and bad sectors, with a signal."""
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode) or not status.st_size:
-        raise SegmentGone(Fate.DAMAGED, f"{path} is empty or not a file")
+    status = check_is_file(path)
     try:
         problems = verify(path, subdir=False)  # type: ignore[no-untyped-call]
     except OSError:
@@ -96,3 +95,39 @@ def read_blocks(path: str, start: int = 0) -> Generator[Block]:
         raise SegmentGone(Fate.DAMAGED, f"{path} is damaged: {error}") from error
     except lmdb.Error as error:
         raise StoreError(f"cannot read {path}: {error}") from error
+
+
+class LmdbFile:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._written: Stamp | None = None  # None where no more may be added
+        self._checked: Stamp | None = None
+
+    def create(self, blocks: Sequence[Block]) -> int:
+        """Return the bytes that the file takes, as `extend` does."""
+        return self._wrote(write_blocks(self.path, blocks, size=0, durable=False))
+
+    def can_extend(self) -> bool:
+        status = status_of(self.path)
+        return status is not None and self._written == stamp_of(status)
+
+    def extend(self, blocks: Sequence[Block], *, durable: bool) -> int:
+        assert self._written
+        (inode, size, _), self._written = self._written, None
+        status = write_blocks(self.path, blocks, size=size, durable=durable)
+        if status.st_ino != inode or os.path.exists(self.path.removesuffix(names.DATA) + names.EVICTED):
+            remove_file(self.path)  # LMDB has made it anew
+            raise StoreError(f"{self.path} was removed while it was being written")
+        return self._wrote(status)
+
+    def _wrote(self, status: os.stat_result) -> int:
+        self._written = stamp_of(status)
+        return status.st_blocks * 512
+
+    def read(self, start: int, *, unsynced: bool) -> Generator[Block]:
+        if (stamp := stamp_of(check_is_file(self.path))) != self._checked:
+            # What was written a moment ago, and not touched since, is still in the page cache.
+            if not (unsynced and stamp == self._written):
+                check(self.path)
+            self._checked = stamp
+        return read_blocks(self.path, start)

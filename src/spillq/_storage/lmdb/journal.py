@@ -1,64 +1,73 @@
-"""Plain files of blocks, for entries whose segment is late. They outlive a kill, and are never synced."""
+"""A segment's blocks in a plain file, where a small commit costs one write and one sync.
+
+The file is padded with zeros ahead of its records, so that a sync seldom has a new size to record.
+"""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-import msgspec
-
-from spillq._platform.files import remove_file, write_file
-from spillq._platform.threads import real_lock
+from spillq._platform.files import overwrite, write_file
 from spillq._storage.frame import context_of, is_intact
-from spillq._storage.lmdb import names
-from spillq._storage.protocol import Block, SegmentKey, Summary
+from spillq._storage.lmdb.datafile import check_is_file
+from spillq._storage.protocol import HEADER_BYTES, Block, SegmentKey
 
-_decoder = msgspec.msgpack.Decoder(list[tuple[bytes, bytes]])
-
-
-def journal_path(directory: str, key: SegmentKey) -> str:
-    return f"{directory}/{names.stem(key)}{names.JOURNAL}"
+_MAGIC = b"\xc1SQJ"  # lets a reader find the next record after damage
+_PREFIX = struct.Struct(f">{len(_MAGIC)}sI{HEADER_BYTES}s")
+_GROWTH = 16 << 10
 
 
-class Journal:
-    """The journal files of a session's own run. Any thread may call it."""
-
-    def __init__(self) -> None:
-        self._lock = real_lock()
-        self._directory: str | None = None
-        self._sizes: dict[SegmentKey, int] = {}
-
-    @property
-    def size(self) -> int:
-        return sum(list(self._sizes.values()))
-
-    def write(self, key: SegmentKey, blocks: Sequence[Block]) -> None:
-        data = msgspec.msgpack.encode(blocks)
-        with self._lock:
-            if self._directory:
-                self._sizes[key] = len(data)
-                write_file(journal_path(self._directory, key), data, append=True)
-
-    def remove(self, key: SegmentKey) -> None:
-        with self._lock:
-            if self._directory:
-                remove_file(journal_path(self._directory, key))
-            self._sizes.pop(key, None)
-
-    def move_to(self, directory: str | None) -> None:
-        """Leave nothing behind for the next holder of the old directory."""
-        with self._lock:
-            while self._directory and self._sizes:
-                with suppress(OSError):
-                    remove_file(journal_path(self._directory, self._sizes.popitem()[0]))
-            self._directory = directory
+def pack_records(blocks: Sequence[Block]) -> bytes:
+    return b"".join([_PREFIX.pack(_MAGIC, len(data), header) + data for header, data in blocks])
 
 
-def read_journal(directory: str, key: SegmentKey) -> list[tuple[Summary, Block]]:
-    """The intact blocks of one file. The kill may have come in the middle of writing it."""
-    path, blocks = Path(journal_path(directory, key)), []
-    with suppress(msgspec.DecodeError, struct.error):
-        for header, data in _decoder.decode(path.read_bytes() if path.is_file() else b""):
-            if is_intact(data, context_of(key, header)):
-                blocks.append((Summary.unpack(header), Block(header, data)))
-    return blocks
+def read_records(path: str, key: SegmentKey) -> Generator[Block]:
+    """The intact blocks of a file, each once and in order."""
+    with open(path, "rb") as file:
+        content = file.read()
+    at, latest, context = 0, b"", context_of(key, b"")
+    while 0 <= (at := content.find(_MAGIC, at)) <= len(content) - _PREFIX.size:
+        _, size, header = _PREFIX.unpack_from(content, at)
+        data = memoryview(content)[at + _PREFIX.size :][:size]
+        if header > latest and is_intact(data, context + header):
+            yield Block(header, data)
+            at, latest = at + _PREFIX.size + size, header
+        else:
+            at += 1
+
+
+class JournalFile:
+    def __init__(self, path: str, key: SegmentKey) -> None:
+        self.path = path
+        self._key = key
+        self._end: int | None = None  # of the records; None where no more may be added
+        self._size = 0
+
+    def create(self, blocks: Sequence[Block]) -> int:
+        """Return the bytes that the file takes, as `extend` does."""
+        write_file(self.path)
+        self._end = 0
+        return self.extend(blocks, durable=False)
+
+    def can_extend(self) -> bool:
+        return self._end is not None
+
+    def extend(self, blocks: Sequence[Block], *, durable: bool) -> int:
+        assert self._end is not None
+        start, self._end = self._end, None
+        records = pack_records(blocks)
+        end = start + len(records)
+        padding = bytes(-end % _GROWTH if end > self._size else 0)
+        try:
+            overwrite(self.path, start, records + padding, durable=durable)
+        except OSError:
+            with suppress(OSError):  # or the next owner might find what was refused
+                overwrite(self.path, start, bytes(min(len(records), max(self._size - start, _PREFIX.size))))
+            raise
+        self._end, self._size = end, max(self._size, end + len(padding))
+        return self._size
+
+    def read(self, start: int, *, unsynced: bool) -> Generator[Block]:
+        check_is_file(self.path)
+        least = (start + 1).to_bytes(8)
+        return (block for block in read_records(self.path, self._key) if block.header >= least)

@@ -35,8 +35,8 @@ class RunView:
 
     @cached_property
     def used(self) -> int:
-        labels, data = self.listing.labels, self.listing.files[names.DATA]
-        unlabelled = [names.stem(key) + names.DATA for key in data - labels.keys()]
+        labels, data = self.listing.labels, self.listing.data
+        unlabelled = [data[key] for key in data.keys() - labels.keys()]
         used = sum(label.stored_bytes for key, label in labels.items() if key in data)
         used += sum(allocated_bytes(f"{self.path}/{name}") for name in (*unlabelled, *labels.values()))
         return used + self._directory_bytes + 2 * _BLOCK  # the report, and marks that have grown in place
@@ -94,7 +94,7 @@ class Lane:
         """The paths of the damaged files that were set aside, oldest run first."""
         folder = self.path / names.SET_ASIDE
         with suppress(OSError):
-            paths = (f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(names.DATA))
+            paths = (f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(names.DATA_SUFFIXES))
             return sorted(filter(os.path.isfile, paths))
         return []
 
@@ -115,7 +115,7 @@ def _survey_run(path: str, name: RunName) -> RunInfo:
     if os.path.isfile(f"{path}/{names.REPORT}"):
         with suppress(OSError):
             report = Path(path, names.REPORT).read_bytes()
-    removed = (listing.files[names.DELETING] | listing.files[names.EVICTED]) - listing.files[names.DATA]
+    removed = (listing.files[names.DELETING] | listing.files[names.EVICTED]) - listing.data.keys()
     segments = []
     for key, label in listing.labels.items():
         if key not in removed and names.UNFINISHED not in listing.others:

@@ -57,8 +57,8 @@ def is_leftover(run: HeldRun) -> bool:
 def remove_leftover(run: HeldRun) -> None:
     """Delete its segments, and last the files that say why."""
     listing = names.list_run(run.path, run.name.id)
-    for key in listing.labels.keys() | listing.files[names.DATA] | listing.files[names.DELETING]:
-        SegmentFiles(run.path, key, listing.labels.get(key)).delete()
+    for key in listing.labels.keys() | listing.data.keys() | listing.files[names.DELETING]:
+        SegmentFiles.listed(run.path, key, listing).delete()
     for name in list_directory(run.path):
         if name.endswith((names.MERGED, names.DRAFT)) or name == names.UNFINISHED:
             remove_file(f"{run.path}/{name}")

@@ -11,8 +11,7 @@ from spillq._platform.files import list_directory
 from spillq._records import Totals
 from spillq._storage.protocol import SegmentKey, Summary
 
-# A run's name has the oldest format that can read it, so that a rollback leaves as little as it can.
-PLAIN_FORMAT, MERGED_FORMAT = 1, 2
+FORMAT = 2
 
 SET_ASIDE = "damaged"
 REPORT = "report.json"
@@ -20,11 +19,12 @@ CONSUMER = "consumer"
 LOCK = "lock"
 UNFINISHED = "unfinished"
 OWNER, RESERVED, MERGED, LOST = ".owner", ".reserved", ".merged", ".lost"
-DATA, DRAFT, DELETING, EVICTED, JOURNAL = _SUFFIXES = ".mdb", ".tmp", ".gone", ".evicted", ".journal"
+JOURNAL, DATA = DATA_SUFFIXES = ".journal", ".mdb"
+DRAFT, DELETING, EVICTED, LATE = _SUFFIXES = ".tmp", ".gone", ".evicted", ".late"
 
-_RUN = re.compile(rf"v([{PLAIN_FORMAT}{MERGED_FORMAT}])-([0-9]+)-([0-9a-f]+)(?:-([0-9a-f]+))?")
+_RUN = re.compile(rf"v([1-{FORMAT}])-([0-9]+)-([0-9a-f]+)(?:-([0-9a-f]+))?(-merged)?")
 _VERSION = re.compile(r"v([0-9]+)-")
-_STEM = re.compile(rf"([qd])([0-9]{{16}})({'|'.join(map(re.escape, _SUFFIXES))})")
+_STEM = re.compile(rf"([qd])([0-9]{{16}})({'|'.join(map(re.escape, DATA_SUFFIXES + _SUFFIXES))})")
 _TALLY = re.compile("[0-9a-f]+" + "_([0-9]{1,18})" * 3 + re.escape(LOST))
 _LABEL = re.compile(
     r"([qd])([0-9]{16})" + r"_([0-9]{1,18})" * 6 + r"_(-?[0-9]{1,18})" * 2 + r"_[0-9a-f]{8}\.(open|sealed)"
@@ -35,21 +35,23 @@ class RunName(NamedTuple):
     rank: int  # one above every run that was there before, so that order owes nothing to the clock
     id: str
     key_id: str
-    format: int = PLAIN_FORMAT
+    is_merged: bool = False
+    format: int = FORMAT
 
     def __str__(self) -> str:
-        return f"v{self.format}-{self.rank:06}-{self.id}" + (f"-{self.key_id}" if self.key_id else "")
+        parts = f"v{self.format}-{self.rank:06}", self.id, self.key_id, "merged" if self.is_merged else ""
+        return "-".join(filter(None, parts))
 
 
 def parse_run(name: str) -> RunName | None:
     match = _RUN.fullmatch(name)
-    run = RunName(int(match[2]), match[3], match[4] or "", int(match[1])) if match else None
+    run = RunName(int(match[2]), match[3], match[4] or "", bool(match[5]), int(match[1])) if match else None
     return run if str(run) == name else None
 
 
 def is_newer_format(name: str) -> bool:
     match = _VERSION.match(name)
-    return bool(match and int(match[1]) > MERGED_FORMAT)
+    return bool(match and int(match[1]) > FORMAT)
 
 
 def tally(unique: str, totals: Totals) -> str:
@@ -102,9 +104,10 @@ class Listing(NamedTuple):
     """The files of one run, by kind. Names that are not ours are left out, and left alone."""
 
     labels: dict[SegmentKey, Label]
+    data: dict[SegmentKey, str]  # the name of the file that has each segment's blocks
     files: dict[str, set[SegmentKey]]  # by suffix
     others: list[str]  # report, owner, consumer and the mark of an unfinished merge
-    stale: list[str]  # labels that are damaged, or older twins such as a restored backup leaves
+    stale: list[str]  # damaged labels, older twins such as a restored backup leaves, and rewritten journals
 
 
 def list_run(path: str, run: str) -> Listing:
@@ -112,10 +115,15 @@ def list_run(path: str, run: str) -> Listing:
 
 
 def sort_names(file_names: Iterable[str], run: str) -> Listing:
-    listing = Listing({}, {suffix: set() for suffix in _SUFFIXES}, [], [])
+    listing = Listing({}, {}, {suffix: set() for suffix in _SUFFIXES}, [], [])
     for name in file_names:
         if match := _STEM.fullmatch(name):
-            listing.files[match[3]].add(SegmentKey(run, match[1] == "d", int(match[2])))
+            key = SegmentKey(run, match[1] == "d", int(match[2]))
+            if match[3] in _SUFFIXES:
+                listing.files[match[3]].add(key)
+            elif listing.data.setdefault(key, name) != name:
+                listing.data[key] = stem(key) + DATA
+                listing.stale.append(stem(key) + JOURNAL)
         elif label := parse_label(name, run):
             if twin := listing.labels.get(label.key):
                 twin, label = sorted((twin, label), key=lambda it: (it.summary.end, it.sealed))

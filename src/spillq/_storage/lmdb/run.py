@@ -7,7 +7,7 @@ from contextlib import suppress
 from spillq._errors import StoreError
 from spillq._platform.files import allocated_bytes, remove_file, sync_path, write_file
 from spillq._storage.lmdb import names
-from spillq._storage.lmdb.journal import journal_path, read_journal
+from spillq._storage.lmdb.late import late_path, read_late
 from spillq._storage.lmdb.names import RunName
 from spillq._storage.lmdb.runlock import RunLock
 from spillq._storage.lmdb.segment import SegmentFiles
@@ -38,9 +38,9 @@ class HeldRun:
         self.sign(f"{os.getpid()}@{os.uname().nodename.replace('/', '_')}{names.OWNER}")
 
     def describe(self, files: SegmentFiles, marks: Marks | None = None) -> Segment:
-        name, merged = self.name, self.name.format == names.MERGED_FORMAT
-        summary = files.label.summary
-        return Segment(files.key, summary, files.stored_bytes, name.rank, name.key_id, marks, merged)
+        name, label = self.name, files.label
+        kind = name.is_merged, files.is_journal
+        return Segment(files.key, label.summary, files.stored_bytes, name.rank, name.key_id, marks, *kind)
 
     def adopt(self, set_aside: Callable[[SegmentFiles, str], None]) -> list[Segment]:
         """Finish what the last owner left half done, and describe its segments."""
@@ -50,12 +50,12 @@ class HeldRun:
             remove_file(f"{self.path}/{name}")
         for key in listing.files[names.DRAFT]:
             remove_file(f"{self.path}/{names.stem(key)}{names.DRAFT}")
-        known = listing.labels.keys() | listing.files[names.DATA]
-        deleted = listing.files[names.DELETING] - listing.files[names.DATA]
+        known = listing.labels.keys() | listing.data.keys()
+        deleted = listing.files[names.DELETING] - listing.data.keys()
         for key in deleted | (listing.files[names.EVICTED] - known):
-            SegmentFiles(self.path, key, listing.labels.get(key)).delete()
+            SegmentFiles.listed(self.path, key, listing).delete()
         for key, limit in names.with_limits(known - deleted):
-            files = SegmentFiles(self.path, key, listing.labels.get(key))
+            files = SegmentFiles.listed(self.path, key, listing)
             damage = ""
             if not files.label.sealed:
                 try:
@@ -68,22 +68,22 @@ class HeldRun:
                 set_aside(files, damage)
             else:
                 files.delete()
-        for key in sorted(listing.files[names.JOURNAL]):
+        for key in sorted(listing.files[names.LATE]):
             with suppress(OSError, StoreError):  # on a full disk it waits, and the rest must drain
-                self._fold_journal(key)
+                self._store_late(key)
         return [self.describe(files, files.read_marks()) for files in self.segments.values()]
 
-    def _fold_journal(self, key: SegmentKey) -> None:
-        """Make a segment of the journal's blocks that reached none before the kill."""
+    def _store_late(self, key: SegmentKey) -> None:
+        """Make a segment of the late blocks that reached none before the kill."""
         ends = (files.label.summary.end for files in self.segments.values() if files.key.dead == key.dead)
         stored_to = max(ends, default=0)
-        if late := [it for it in read_journal(self.path, key) if it[0].first >= stored_to]:
+        if late := [it for it in read_late(self.path, key) if it[0].first >= stored_to]:
             files = SegmentFiles(self.path, key._replace(first=late[0][0].first))
             files.create([block for _, block in late])
             self.segments[files.key], self.names_unsynced = files, True
             files.seal()
             self.sync()
-        remove_file(journal_path(self.path, key))
+        remove_file(late_path(self.path, key))
 
     def sync(self) -> None:
         for files in self.segments.values():
@@ -102,7 +102,7 @@ class HeldRun:
             if self.lock.is_in_place():
                 listing = names.list_run(self.path, self.name.id)
                 self._unsign(listing)
-                if not listing.labels and not listing.files[names.DATA]:
+                if not listing.labels and not listing.data:
                     remove_file(f"{self.path}/{names.REPORT}")
                     self.lock.unlock_file()
                     os.rmdir(self.path)

@@ -7,31 +7,48 @@ from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from spillq._errors import StoreError
-from spillq._platform.files import allocated_bytes, remove_file, status_of, sync_path, write_file
+from spillq._platform.files import allocated_bytes, overwrite, remove_file, sync_path, write_file
 from spillq._records import NOTHING
 from spillq._storage.frame import context_of, is_intact
 from spillq._storage.lmdb import datafile, names
+from spillq._storage.lmdb.datafile import LmdbFile
+from spillq._storage.lmdb.journal import JournalFile, pack_records
 from spillq._storage.lmdb.marksfile import pack_record, read_marks
-from spillq._storage.lmdb.names import Label
+from spillq._storage.lmdb.names import Label, Listing
 from spillq._storage.lmdb.reservation import Reservation
 from spillq._storage.protocol import Block, Fate, Marks, SegmentGone, SegmentKey, Summary, summarize
 
+_BUSY_LABEL = 16 << 10  # its size once marks have filled a page
+
 
 class SegmentFiles:
-    def __init__(self, directory: str, key: SegmentKey, label: Label | None = None) -> None:
+    def __init__(
+        self, directory: str, key: SegmentKey, label: Label | None = None, *, journal: bool = False
+    ) -> None:
         self.key = key
         self._directory = directory
-        self._stem = f"{directory}/{names.stem(key)}"
-        self.data_path = self._stem + names.DATA
+        self._stem = stem = f"{directory}/{names.stem(key)}"
+        self._data = JournalFile(stem + names.JOURNAL, key) if journal else LmdbFile(stem + names.DATA)
         self._label_path = f"{directory}/{label}" if label else None
         self.label = label or Label(key, Summary(key.first, key.first, NOTHING, 0, 0, 0), 0, sealed=False)
         self.unsynced = False
         self._sync_failed = False
         self.label_bytes = 0  # allocated
-        self._marks_length = 0  # written by this process; 0 makes the next record replace the file
-        self._written: datafile.Stamp | None = None
-        self._checked: datafile.Stamp | None = None
+        self._marks_end = self._marks_room = 0  # in a label that this process wrote
+        self._is_open = False  # to more blocks; never after a failure
+
+    @classmethod
+    def listed(cls, directory: str, key: SegmentKey, listing: Listing) -> SegmentFiles:
+        journal = listing.data.get(key, "").endswith(names.JOURNAL)
+        return cls(directory, key, listing.labels.get(key), journal=journal)
+
+    @property
+    def data_path(self) -> str:
+        return self._data.path
+
+    @property
+    def is_journal(self) -> bool:
+        return isinstance(self._data, JournalFile)
 
     @property
     def stored_bytes(self) -> int:
@@ -42,15 +59,15 @@ class SegmentFiles:
         self.unsynced = True
         try:
             remove_file(self.data_path)
-            status = datafile.write_blocks(self.data_path, blocks, size=0, durable=False)
-            self._wrote(status, summarize(blocks))
+            self._wrote(self._data.create(blocks), summarize(blocks))
         except BaseException:
             with suppress(OSError):
                 remove_file(self.data_path)
             raise
 
     def create_from(self, reservation: Reservation, blocks: Sequence[Block]) -> None:
-        reservation.turn_into(self.data_path, datafile.image_of(blocks))
+        """It is a journal, since LMDB cannot make its file out of another."""
+        reservation.turn_into(self.data_path, pack_records(blocks))
         self._seal_as(summarize(blocks))
 
     def _seal_as(self, summary: Summary) -> None:
@@ -60,22 +77,17 @@ class SegmentFiles:
         self.label = label
 
     def can_extend(self) -> bool:
-        status = None if self.label.sealed else status_of(self.data_path)
-        return status is not None and self._written == datafile.stamp_of(status)
+        return self._is_open and not self.label.sealed and self._data.can_extend()
 
     def extend(self, blocks: Sequence[Block]) -> None:
-        assert self._written
-        (inode, size, _), self._written = self._written, None  # after a failure, nothing more is added
+        self._is_open = False
         # Unsynced commits can wreck a file in a power cut, so one that holds durable blocks gets none.
-        status = datafile.write_blocks(self.data_path, blocks, size=size, durable=not self.unsynced)
-        if status.st_ino != inode or os.path.exists(self._stem + names.EVICTED):
-            remove_file(self.data_path)
-            raise StoreError(f"{self.data_path} was removed while it was being written")
-        self._wrote(status, self.label.summary + summarize(blocks))
+        stored_bytes = self._data.extend(blocks, durable=not self.unsynced)
+        self._wrote(stored_bytes, self.label.summary + summarize(blocks))
 
-    def _wrote(self, status: os.stat_result, summary: Summary) -> None:
-        self._relabel(Label(self.key, summary, status.st_blocks * 512, sealed=False))
-        self._written = datafile.stamp_of(status)
+    def _wrote(self, stored_bytes: int, summary: Summary) -> None:
+        self._relabel(Label(self.key, summary, stored_bytes, False))
+        self._is_open = True
 
     def seal(self) -> None:
         if not self.label.sealed:
@@ -83,11 +95,11 @@ class SegmentFiles:
 
     def _relabel(self, label: Label) -> None:
         path = f"{self._directory}/{label}"
-        if self._label_path and os.path.lexists(self._label_path):
-            os.rename(self._label_path, path)
-        else:
+        try:
+            os.rename(self._label_path or "", path)
+        except FileNotFoundError:
             write_file(path)
-            self._marks_length = 0
+            self._marks_room = 0
         self.label, self._label_path = label, path
 
     def sync(self) -> bool:
@@ -131,16 +143,9 @@ class SegmentFiles:
 
     def read(self, start: int) -> Generator[Block]:
         try:
-            if not (status := status_of(self.data_path)):
-                raise FileNotFoundError
-            if (stamp := datafile.stamp_of(status)) != self._checked:
-                # What was written a moment ago, and not touched since, is still in the page cache.
-                if not (self.unsynced and stamp == self._written):
-                    datafile.check(self.data_path)
-                self._checked = stamp
+            return self._data.read(start, unsynced=self.unsynced)
         except FileNotFoundError, NotADirectoryError:
             raise SegmentGone(self.fate_if_missing(), f"{self.data_path} is missing") from None
-        return datafile.read_blocks(self.data_path, start)
 
     def fate_if_missing(self) -> Fate:
         return Fate.EVICTED if os.path.exists(self._stem + names.EVICTED) else Fate.DAMAGED
@@ -154,31 +159,37 @@ class SegmentFiles:
     def mark(self, marks: Marks) -> bool:
         """Store marks durably. Return whether the directory changed."""
         record = pack_record(self.key, marks)
-        length, self._marks_length = self._marks_length, 0
-        appending = 0 < length <= mmap.PAGESIZE - len(record)
-        path = self._label_path or f"{self._directory}/{self.label}"
-        if appending:
-            write_file(path, record, durable=True, append=True)
+        start, room, self._marks_room = self._marks_end, self._marks_room, 0
+        if fits := len(record) <= room - start:
+            assert self._label_path
+            overwrite(self._label_path, start, record, durable=True)
         else:
-            self._replace_file(path, record)
+            path, start = self._label_path or f"{self._directory}/{self.label}", 0
+            room = _BUSY_LABEL if room and 8 * len(record) < _BUSY_LABEL else mmap.PAGESIZE
+            self._replace_file(path, record.ljust(room, b"\0"))
             self._label_path, self.label_bytes = path, allocated_bytes(path)
-        self._marks_length = len(record) + (length if appending else 0)
-        return not appending
+        self._marks_end, self._marks_room = start + len(record), room
+        return not fits
 
     def rewrite(self, blocks: Sequence[Block]) -> None:
-        draft = self._stem + names.DRAFT
+        draft, old, new = self._stem + names.DRAFT, self._data, LmdbFile(self._stem + names.DATA)
         try:
             remove_file(draft)
             status = datafile.write_blocks(draft, blocks, size=0, durable=True)
-            os.replace(draft, self.data_path)
+            os.replace(draft, new.path)
         finally:
             remove_file(draft)
-        self.unsynced = False
+        self._data, self.unsynced, self._is_open = new, False, False
+        if old.path != new.path:
+            sync_path(self._directory)
+            remove_file(old.path)
         self._relabel(self.label._replace(stored_bytes=status.st_blocks * 512, sealed=True))
 
     def delete(self, set_aside_as: str | None = None) -> None:
         # A label alone would read as a lost segment, and data alone as one with nothing consumed.
         deleting = self._stem + names.DELETING
+        if not self.is_journal:
+            remove_file(self._stem + names.JOURNAL)  # left by a rewrite that failed
         try:
             os.rename(self.data_path, deleting)
         except OSError:

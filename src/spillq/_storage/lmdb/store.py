@@ -15,8 +15,8 @@ from spillq._records import NOTHING, Totals
 from spillq._storage.lmdb import merging, names
 from spillq._storage.lmdb.directory_usage import DirectoryUsage
 from spillq._storage.lmdb.held_runs import HeldRuns
-from spillq._storage.lmdb.journal import Journal
 from spillq._storage.lmdb.lane import Lane, RunView
+from spillq._storage.lmdb.late import LateFiles
 from spillq._storage.lmdb.names import RunName
 from spillq._storage.lmdb.reservation import Reservation
 from spillq._storage.lmdb.run import HeldRun
@@ -67,8 +67,8 @@ class LmdbSession:
         self._own: HeldRun | None = None
         self._growing: dict[bool, SegmentFiles] = {}
         self._failed: SegmentFiles | None = None
-        self._journal = Journal()
-        self.write_journal, self.remove_journal = self._journal.write, self._journal.remove
+        self._late = LateFiles()
+        self.write_late, self.remove_late = self._late.write, self._late.remove
         self._tally = TallyFiles(path)
         self.tally = self._tally.tally
         self._reservation = Reservation(path, "")
@@ -99,14 +99,14 @@ class LmdbSession:
             run = self._held.create(RunName(rank, self._run_id, self._key_id))
         self._held.add(run, own=True)
         self._own = run
-        self._journal.move_to(run.path)
+        self._late.move_to(run.path)
         return run
 
     def _let_go(self, run: HeldRun) -> None:
         if run is self._own:
             with suppress(OSError):
                 self._remove_failed()
-            self._journal.move_to(None)
+            self._late.move_to(None)
             self._own, self._growing, self._failed = None, {}, None
         self._appended_since_scan = _RESCAN_AFTER
         self._held.close(run)
@@ -114,25 +114,37 @@ class LmdbSession:
     def append(
         self, blocks: Sequence[Block], *, dead: bool, onto: SegmentKey | None, limit: int | None = None
     ) -> Segment:
-        # `limit` is left to the caller's check: no lock spans the lane, so a race may overshoot by a write.
-        self._count_append(sum(len(block.data) + 1024 for block in blocks), limit)
+        files = self._growing.get(dead)
+        is_reserved = self._uses_reservation(limit)
+        if is_reserved or not (self._own and files and files.key == onto and files.can_extend()):
+            return self._begin_segment(blocks, dead, limit, journal=is_reserved)
+        self._count_append(blocks, limit)
+        with self._fork_guard.lock:
+            files.extend(blocks)
+        return self._own.describe(files)
+
+    def begin_journal(self, blocks: Sequence[Block], *, dead: bool, limit: int) -> Segment:
+        return self._begin_segment(blocks, dead, limit, journal=True)
+
+    def _uses_reservation(self, limit: int | None) -> bool:
+        return limit is None and self._reservation.allocated > 0
+
+    def _begin_segment(
+        self, blocks: Sequence[Block], dead: bool, limit: int | None, *, journal: bool
+    ) -> Segment:
+        self._count_append(blocks, limit)
         with self._fork_guard.lock:
             run = self._own or self._begin_own_run()
             if not run.lock.is_in_place():
                 raise StoreError(f"{run.path} was deleted while in use")
-            from_reservation = limit is None and self._reservation.allocated > 0
-            files = self._growing.get(dead)
-            if files and files.key == onto and files.can_extend() and not from_reservation:
-                files.extend(blocks)
-                return run.describe(files)
             run.names_unsynced = True
-            if files and files.key in run.segments:
+            if (files := self._growing.get(dead)) and files.key in run.segments:
                 files.seal()
             key = SegmentKey(self._run_id, dead, Summary.unpack(blocks[0].header).first)
             self.delete(key, damaged=False)  # a lost segment's name is used again
             self._remove_failed()
-            self._failed = files = SegmentFiles(run.path, key)
-            if from_reservation:
+            self._failed = files = SegmentFiles(run.path, key, journal=journal)
+            if self._uses_reservation(limit):
                 files.create_from(self._reservation, blocks)
             else:
                 files.create(blocks)
@@ -146,7 +158,9 @@ class LmdbSession:
             self._failed.delete()
             self._failed = None
 
-    def _count_append(self, size: int, limit: int | None) -> None:
+    def _count_append(self, blocks: Sequence[Block], limit: int | None) -> None:
+        # `limit` is left to the caller's check: no lock spans the lane, so a race may overshoot by a write.
+        size = sum([len(block.data) + 1024 for block in blocks])
         self._appended_since_scan += size
         self._limit = limit or self._limit
         if self._directory_usage:
@@ -179,7 +193,7 @@ class LmdbSession:
         if sum(len(source.segments) for source in sources) != len(old):
             raise StoreError("only whole runs can be merged")
         first = sources[0].name
-        if not (target := self._held.create(RunName(first.rank, run, first.key_id, names.MERGED_FORMAT))):
+        if not (target := self._held.create(RunName(first.rank, run, first.key_id, is_merged=True))):
             raise StoreError("another process has removed the directory of a merge")
         try:
             with self._fork_guard.lock:
@@ -211,7 +225,7 @@ class LmdbSession:
         with suppress(OSError):
             folder.mkdir(0o700, exist_ok=True)
         self._appended_since_scan = _RESCAN_AFTER
-        return f"{folder}/{run.name}-{names.stem(files.key)}{names.DATA}"
+        return f"{folder}/{run.name}-{os.path.basename(files.data_path)}"
 
     def claim(self, *, dead: bool) -> list[Segment]:
         found: list[Segment] = []
@@ -291,17 +305,18 @@ class LmdbSession:
             views = [view for lane in lanes for view in lane.views(without=self._held.by_path)]
         candidates = []
         for view in views:
-            present = view.listing.files[names.DATA]
+            present = view.listing.data
             labels = (it for key, it in view.listing.labels.items() if key.dead == dead and key in present)
             label = next(labels, None)
             if label and label.summary.newest_ms < before_ms and names.UNFINISHED not in view.listing.others:
-                candidates.append((label.summary.newest_ms, f"{view.path}/{names.stem(label.key)}"))
+                candidates.append((label.summary.newest_ms, f"{view.path}/{present[label.key]}"))
         if not candidates:
             return None
-        _, stem = min(candidates)
+        _, path = min(candidates)
         with suppress(FileNotFoundError):
-            write_file(stem + names.EVICTED)  # tells whoever holds or adopts the run how to count the loss
-            os.unlink(stem + names.DATA)
+            # This tells whoever holds or adopts the run how to count the loss.
+            write_file(os.path.splitext(path)[0] + names.EVICTED)
+            os.unlink(path)
         return NOTHING
 
     def reserve(self, size: int) -> Usage:
@@ -319,7 +334,7 @@ class LmdbSession:
             others = self._lane.used(without={*self._held.by_path, self._reservation.path})
             self._others_use, self._appended_since_scan = others + sum(map(allocated_bytes, paths)), 0
         segments = [files for run in self._held for files in run.segments.values()]
-        used = self._others_use + self._journal.size + sum(files.stored_bytes for files in segments)
+        used = self._others_use + self._late.size + sum(files.stored_bytes for files in segments)
         used += sum(run.released_bytes for run in self._held)
         # Marks are replaced by way of a copy.
         used += max((files.label_bytes for files in segments if files.label_bytes > _SMALL_MARKS), default=0)
@@ -334,7 +349,7 @@ class LmdbSession:
             in_place = run.lock.is_in_place()
             present = set(self._lane.view(run.path, run.name).file_names)
             for key, files in run.segments.items():
-                if not in_place or names.stem(key) + names.DATA not in present:
+                if not in_place or os.path.basename(files.data_path) not in present:
                     lost[key] = files.fate_if_missing()
             if not in_place:
                 self._let_go(run)
