@@ -2,7 +2,7 @@
 
 A forwarder whose sender does nothing drains 500,000 entries that an earlier run left on disk, beside
 queuelib's bare `pop`. The asyncio rows have a consumer that keeps up. Their baseline, `asyncio.Queue`, has no
-byte limit and keeps nothing on disk, so they have no target.
+byte limit and keeps nothing on disk. The limit is a deque under a lock, behind coroutines.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bench import queues
+from bench import limits, queues
 from bench.harness import Comparison, Contender, Stopwatch, compare
 from bench.payloads import payloads
 from spillq import Forwarder, RetryBuffer
@@ -115,6 +115,18 @@ async def queue_cycles(items: list[bytes], _: Path, watch: Stopwatch) -> int:
     return await _cycle(queue.put, queue.get, items, watch)
 
 
+async def least_cycles(items: list[bytes], _: Path, watch: Stopwatch) -> int:
+    queue = limits.LockedDeque()
+
+    async def push(item: bytes) -> None:
+        queue.push(item)
+
+    async def pop() -> bytes:
+        return queue.pop()
+
+    return await _cycle(push, pop, items, watch)
+
+
 async def _produce(push: Any, items: list[bytes]) -> None:
     for start in range(0, len(items), BURST):
         for item in items[start : start + BURST]:
@@ -177,9 +189,11 @@ def run(scale: float) -> Iterator[Comparison]:
         "An idle forwarder and its buffer", "% of a core", figures, None, 0.1, lower_is_better=True
     )
     items = payloads("log", 160, count // 2 + 1)
-    for work, ours, theirs in (
-        ("asyncio `push` / `pop`, against a baseline", buffer_cycles, queue_cycles),
-        ("asyncio `push` to `AsyncForwarder`, against a baseline", buffer_pipeline, queue_pipeline),
+    cycles = {"spillq": buffer_cycles, BASELINE: queue_cycles, "limit": least_cycles}
+    pipeline = {"spillq": buffer_pipeline, BASELINE: queue_pipeline}
+    for work, ways, target in (
+        ("`push` / `pop`", cycles, 0.8),
+        ("`push` to `AsyncForwarder`", pipeline, None),
     ):
-        contenders = {"spillq": on_a_loop(ours, items), BASELINE: on_a_loop(theirs, items)}
-        yield compare(work, contenders, against=BASELINE)
+        contenders = {name: on_a_loop(way, items) for name, way in ways.items()}
+        yield compare(f"asyncio {work}", contenders, against=BASELINE, target=target)

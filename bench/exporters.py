@@ -2,7 +2,7 @@
 
 The logging handlers get the same `logger.info` calls with one extra. `FileHandler` writes a line of text with
 the same fields. `QueueHandler` only hands the record to a listener thread, which writes that line; neither
-syncs its file. spillq's records are read back from a reopened buffer.
+syncs its file. spillq's records are read back from a reopened buffer. The limit is `NullHandler`.
 """
 
 import logging
@@ -24,11 +24,17 @@ _LINE = (
 
 def run(scale: float) -> Iterator[Comparison]:
     count = max(int(40_000 * scale), 1)
-    handlers = {"spillq": _to_buffer, "FileHandler": _to_file, "QueueHandler": _to_queue}
+    handlers = {
+        "spillq": _to_buffer,
+        "FileHandler": _to_file,
+        "QueueHandler": _to_queue,
+        "limit": _to_nowhere,
+    }
     yield compare(
         "logger.info",
         {name: partial(contender, count) for name, contender in handlers.items()},
         against=["FileHandler", "QueueHandler"],
+        target=1.2,
         unit="records/s",
     )
 
@@ -49,6 +55,11 @@ def _to_buffer(count: int, directory: Path, watch: Stopwatch) -> int:
     handler.close()
     with RetryBuffer(directory) as stored:
         assert len(stored.pop_many(count + 1)) == count
+    return count
+
+
+def _to_nowhere(count: int, _: Path, watch: Stopwatch) -> int:
+    _log(logging.NullHandler(), count, watch)
     return count
 
 

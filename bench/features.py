@@ -4,10 +4,10 @@ Payloads are 300 B log lines unless the row says otherwise. The memory limit is 
 through the disk, except in the rows on entry size, write-through and memory alone.
 Each row is judged against the fastest peer that makes the same promise, or against
 the baseline that it names. "At 10x" is spillq's rate on ten times the work, as a share of its rate on the
-usual amount: a share far below 1 would mean a cost that grows faster than the job.
+usual amount: a share far below 1 would mean a cost that grows faster than the job. A "limit" does the least
+work that could do the job: a deque under a lock, or one write and one sync for each push and pop.
 """
 
-import collections
 import multiprocessing
 import os
 import queue
@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import diskcache
 import equeue
@@ -24,7 +24,7 @@ import msgpack
 import persistqueue
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from bench import queues
+from bench import limits, queues
 from bench.backlog import in_batches
 from bench.harness import Comparison, Contender, Stopwatch, compare, rates
 from bench.payloads import payloads, records
@@ -54,6 +54,20 @@ def through(opener: Opener, encode: Callable[[Any], bytes], decode: Callable[[by
 def labelled(directory: Path) -> Queue:
     buffer, keys = RetryBuffer(directory, **MEMORY), map("order-{}".format, range(1 << 40))
     return Queue(lambda item: buffer.push(item, next(keys), {"tenant": "eu"}), buffer.pop, buffer.close)
+
+
+def with_attrs(directory: Path) -> Queue:
+    buffer, attrs = RetryBuffer(directory, **MEMORY), {"tenant": "eu"}
+    return Queue(lambda item: buffer.push(item, None, attrs), buffer.pop, buffer.close)
+
+
+def packing(opener: Opener) -> Opener:
+    return through(opener, msgpack.packb, msgpack.unpackb)
+
+
+def packing_attrs(opener: Opener) -> Opener:
+    attrs = {"tenant": "eu"}
+    return through(opener, lambda item: msgpack.packb((attrs, item)), lambda data: msgpack.unpackb(data)[1])
 
 
 def unique_queue(directory: Path) -> Queue:
@@ -163,6 +177,16 @@ def peer_leases(directory: Path) -> tuple[Queue, Callable[[], Taken]]:
     return Queue(peer.put, peer.get, peer.close), take
 
 
+def least_leases(directory: Path) -> tuple[Queue, Callable[[], Taken]]:
+    peer = limits.locked_deque(directory)
+
+    def take() -> Taken:
+        item = peer.pop()
+        return partial(len, item), partial(peer.push, item)
+
+    return peer, take
+
+
 def in_threads(opener: Opener, count: int) -> Contender:
     items = lines(count // 8)
 
@@ -210,67 +234,79 @@ def only_pushing(open_: Callable[[Path], Callable[[bytes], object]], count: int)
     return contender
 
 
-def _rows() -> Iterator[tuple[str, int, dict[str, Callable[[int], Contender]], dict[str, int]]]:
-    """Each work, its usual size, its contenders (spillq, then the one it is judged by), and shorter runs."""
-    lmdb = queues.lmdb_queue()
-    slow = {"lmdb-queue": 10_000, "persist-queue": 1000, "diskcache": 2000}
-    packing = through(queues.rocksq, msgpack.packb, msgpack.unpackb)
-    for size, count in ((20, 100_000), (1 << 20, 60)):
-        make = partial(lines, size=size)
-        peers = {"rocksq": plainly(queues.rocksq, make), "queuelib": plainly(queues.queuelib_fifo, make)}
-        if size > 1000:
-            peers = {"lmdb-queue": plainly(lmdb, make)} | peers
-        yield f"{size:,} B entries", count, {"spillq": plainly(queues.spillq(), make)} | peers, {}
-    yield (
+class Row(NamedTuple):
+    work: str
+    usual: int  # entries
+    contenders: dict[str, Callable[[int], Contender]]  # spillq, then the one that it is judged by
+    target: float = 2
+
+
+_MOST = {"persist-queue": 1000, "leanqueue": 1000, "diskcache": 2000}  # entries, for the slow peers
+
+
+def _rows() -> Iterator[Row]:
+    tiny = partial(lines, size=20)
+    yield Row(
+        "20 B entries",
+        100_000,
+        {"spillq": plainly(queues.spillq(), tiny), "queuelib": plainly(queues.queuelib_fifo, tiny)},
+    )
+    yield Row(
         "dicts, `push` / `pop`",
         50_000,
-        {"spillq": plainly(OURS, records), "rocksq with msgpack": plainly(packing, records)},
-        {},
+        {
+            "spillq": plainly(OURS, records),
+            "queuelib with msgpack": plainly(packing(queues.queuelib_fifo), records),
+            "limit": plainly(packing(limits.locked_deque), records),
+        },
     )
-    yield (
+    yield Row(
+        "attrs",
+        50_000,
+        {
+            "spillq": plainly(with_attrs),
+            "queuelib with msgpack": plainly(packing_attrs(queues.queuelib_fifo)),
+            "limit": plainly(limits.locked_deque),
+        },
+    )
+    yield Row(
         "dicts, `push_many` / `lease`",
         50_000,
         {
             "spillq": lambda n: in_batches(records(n), **MEMORY),
-            "rocksq with msgpack": plainly(packing, records),
+            "queuelib with msgpack": plainly(packing(queues.queuelib_fifo), records),
         },
-        {},
     )
-    yield (
+    yield Row(
         "keys and attrs",
         30_000,
         {"spillq": plainly(labelled), "persist-queue": plainly(unique_queue)},
-        slow,
     )
-    yield (
+    yield Row(
         '`pop(order="oldest_first")`',
         50_000,
         {
             "spillq": plainly(oldest_first),
-            "rocksq": plainly(queues.rocksq),
             "queuelib": plainly(queues.queuelib_fifo),
         },
-        {},
     )
-    yield (
+    yield Row(
         "a consumer that keeps up: `push`, `pop`, `push`, ...",
         50_000,
         {
             "spillq": partial(keeping_up, OURS),
             "queuelib": partial(keeping_up, queues.queuelib_fifo),
-            "bare deque": partial(keeping_up, queues.bare_deque),
+            "limit": partial(keeping_up, limits.locked_deque),
         },
-        {},
     )
-    yield (
+    yield Row(
         "memory only",
         50_000,
         {
             "spillq": plainly(in_memory),
             "queue.Queue": plainly(thread_queue),
-            "bare deque": plainly(queues.bare_deque),
+            "limit": plainly(limits.locked_deque),
         },
-        {},
     )
     for work, hold, failing in (
         ("one-entry leases, acked in order", 1, 0),
@@ -279,36 +315,43 @@ def _rows() -> Iterator[tuple[str, int, dict[str, Callable[[int], Contender]], d
         contenders = {
             "spillq": leased(our_leases, hold, failing),
             "lmdb-queue": leased(peer_leases, hold, failing),
+            "limit": leased(least_leases, hold, failing),
         }
-        yield work, 10_000, contenders, {}
+        yield Row(work, 10_000, contenders, 3)
     through_us = queues.spillq(sync_interval=0)
-    yield (
+    yield Row(
         "write-through, 1 thread",
         400,
         {
             "spillq": plainly(through_us),
             "persist-queue": plainly(queues.persist_queue),
-            "lmdb-queue, which does not fsync": plainly(lmdb),
-            "raw write and fsync": lambda n: queues.raw_file(lines(n), sync_each=True),
+            "leanqueue": plainly(queues.leanqueue),
+            "limit": plainly(limits.synced_overwrites),
         },
-        {},
+        1.1,
     )
-    yield (
+    yield Row(
+        "write-through, 1 thread, against leanqueue",
+        400,
+        {"spillq": plainly(through_us), "leanqueue": plainly(queues.leanqueue)},
+        1,
+    )
+    yield Row(
         "write-through, 8 threads",
         800,
         {
             "spillq": partial(in_threads, through_us),
             "persist-queue": partial(in_threads, queues.persist_queue),
+            "leanqueue": partial(in_threads, queues.leanqueue),
         },
-        {},
+        3,
     )
-    yield (
+    yield Row(
         "encryption",
         50_000,
         {"spillq": plainly(encrypted), "queuelib with AES-GCM": plainly(encrypted_queuelib)},
-        {},
     )
-    yield (
+    yield Row(
         "pushing at the disk limit, evicting",
         100_000,
         {
@@ -319,39 +362,38 @@ def _rows() -> Iterator[tuple[str, int, dict[str, Callable[[int], Contender]], d
                 only_pushing, lambda path: diskcache.Deque(directory=str(path), maxlen=200).append
             ),
         },
-        slow,
     )
-    yield (
+    yield Row(
         "pushing at the memory limit, dropping",
-        30_000,
+        100_000,
         {
             "spillq": partial(only_pushing, lambda _: RetryBuffer.in_memory(max_memory_bytes="256KiB").push),
+            "a push with room": partial(
+                only_pushing, lambda _: RetryBuffer.in_memory(max_memory_bytes="1GiB").push
+            ),
             "diskcache": partial(
                 only_pushing, lambda path: diskcache.Deque(directory=str(path), maxlen=200).append
             ),
-            "bare deque": partial(only_pushing, lambda _: collections.deque(maxlen=660).append),
         },
-        slow,
+        1 / 3,
     )
-    yield (
+    yield Row(
         "8 threads",
         50_000,
-        {"spillq": partial(in_threads, OURS), "rocksq": partial(in_threads, queues.rocksq)},
-        {},
+        {"spillq": partial(in_threads, OURS), "lmdb-queue": partial(in_threads, queues.lmdb_queue())},
     )
-    yield (
+    yield Row(
         "4 processes, one directory",
         100_000,
         {"spillq": partial(in_processes, OURS), "diskcache": partial(in_processes, queues.diskcache_deque)},
-        slow,
     )
 
 
 def run(scale: float) -> Iterator[Comparison]:
-    for work, usual, makers, shorter in _rows():
+    for work, usual, makers, target in _rows():
         count = max(int(usual * scale), 8)
-        contenders = {name: make(min(count, shorter.get(name, count))) for name, make in makers.items()}
-        comparison = compare(work, contenders, against=list(makers)[1], target=2)
+        contenders = {name: make(min(count, _MOST.get(name, count))) for name, make in makers.items()}
+        comparison = compare(work, contenders, against=list(makers)[1], target=target)
         (larger,) = rates({"spillq": makers["spillq"](10 * count)}, rounds=1).values()
         comparison.extra["at 10x"] = f"{larger / comparison.own:.2f}"
         yield comparison

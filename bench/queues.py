@@ -1,6 +1,5 @@
 """spillq, its peers at their defaults, and the limits, behind one small interface."""
 
-import collections
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,9 +7,9 @@ from typing import Any, NamedTuple
 
 import diskcache
 import equeue
+import leanqueuedb
 import persistqueue
 import queuelib
-from rocksq.blocking import PersistentQueueWithCapacity
 
 from bench.harness import Contender, Stopwatch
 from spillq import RetryBuffer
@@ -19,11 +18,10 @@ AFTER_A_KILL = {
     "spillq": "loses at most the last second; checksummed, and fsynced within that second",
     "queuelib": "loses everything since it was opened: its index is saved only at close",
     "lmdb-queue": "keeps every put; no fsync and no checksum",
-    "rocksq": "keeps every push, through RocksDB's log; no fsync",
+    "leanqueue": "keeps every put (written in Rust, one fsync each)",
     "persist-queue": "keeps every put (SQLiteQueue, one fsynced commit each)",
     "diskcache": "keeps every append (Deque on SQLite); no checksum",
 }
-SURVIVORS = ["lmdb-queue", "rocksq", "persist-queue", "diskcache"]
 
 
 class Queue(NamedTuple):
@@ -62,9 +60,15 @@ def lmdb_queue() -> Opener:
     return open_
 
 
-def rocksq(directory: Path) -> Queue:
-    queue = PersistentQueueWithCapacity(str(directory))
-    return Queue(lambda item: queue.push([item]), lambda: queue.pop()[0], lambda: None)
+def leanqueue(directory: Path) -> Queue:
+    queue = leanqueuedb.Queue(str(directory / "queue"))
+
+    def pop() -> Any:
+        message = queue.get()
+        message.ack()
+        return message.body
+
+    return Queue(queue.put, pop, queue.close)
 
 
 def persist_queue(directory: Path) -> Queue:
@@ -75,11 +79,6 @@ def persist_queue(directory: Path) -> Queue:
 def diskcache_deque(directory: Path) -> Queue:
     queue = diskcache.Deque(directory=str(directory))
     return Queue(queue.append, queue.popleft, queue.cache.close)
-
-
-def bare_deque(_: Path) -> Queue:
-    queue: collections.deque[Any] = collections.deque()
-    return Queue(queue.append, queue.popleft, queue.clear)
 
 
 def close_if_ours(close: Callable[[], object]) -> None:
