@@ -15,6 +15,7 @@ SUITES = [
     "backlog",
     "footprint",
     "features",
+    "scaling",
     "delivery",
     "partitions",
     "otel",

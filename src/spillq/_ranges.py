@@ -2,6 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from itertools import compress, count, repeat
+from operator import eq
 from typing import Any, Self
 
 
@@ -79,6 +81,12 @@ class SpanMap[K: Any, V]:
         if start < end:
             parts.append((start, end, None))
         return parts
+
+    def ranges_of(self, value: V, start: K, end: K) -> list[tuple[K, K]]:
+        """The whole ranges with this value that overlap a range."""
+        near = slice(bisect_right(self._ends, start), bisect_left(self._starts, end))
+        found = compress(count(near.start), map(eq, self._values[near], repeat(value), strict=False))
+        return [(self._starts[index], self._ends[index]) for index in found]
 
     def within(self, start: K, end: K) -> list[tuple[K, K]]:
         """The mapped parts of a range."""

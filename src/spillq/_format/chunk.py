@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, compress
 from operator import attrgetter
 from typing import NamedTuple, Self, cast
@@ -62,6 +63,7 @@ class RetryState(Struct, frozen=True, gc=False):
 
 
 NO_RETRIES = RetryState()
+shared_retry_state = lru_cache(maxsize=256)(RetryState)  # entries that fail alike need only one
 
 
 def entry_cost(data: bytes, meta: Meta | None) -> int:
@@ -99,7 +101,13 @@ class Chunk:
     """
 
     def __init__(
-        self, run: Run, start: int, payloads: list[bytes], metas: list[Meta | None], times: list[float]
+        self,
+        run: Run,
+        start: int,
+        payloads: list[bytes],
+        metas: list[Meta | None],
+        times: list[float],
+        weight: tuple[int, int, int] | None = None,
     ) -> None:
         self.run = run
         self.low = 0
@@ -109,7 +117,7 @@ class Chunk:
         self.payloads = payloads
         self.metas = metas
         self.times = times
-        self.events, self.size, self.cost = weigh(payloads, metas)
+        self.events, self.size, self.cost = weight or weigh(payloads, metas)
         self.retry = NO_RETRIES
         self.origin: Origin | None = None
         self.epoch: float | None = None  # added to a time gives the wall clock; None for this process's
@@ -170,9 +178,9 @@ class Chunk:
 
     def slice(self, start: int, end: int) -> Chunk:
         low, high = start - self.start + self.low, end - self.start + self.low
-        return Chunk(
-            self.run, start, self.payloads[low:high], self.metas[low:high], self.times[low:high]
-        ).like(self)
+        weight = (self.events, self.size, self.cost) if start == self.start and end == self.end else None
+        payloads, metas, times = self.payloads[low:high], self.metas[low:high], self.times[low:high]
+        return Chunk(self.run, start, payloads, metas, times, weight).like(self)
 
     def entry_at(self, index: int) -> Chunk:
         """One entry of the columns, even one that has left."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from enum import Enum
+from itertools import chain, starmap
 
 import msgspec
 from msgspec import Struct
 
 from spillq._format.blocks import MALFORMED, Count
-from spillq._format.chunk import NO_RETRIES, Chunk, RetryState
+from spillq._format.chunk import NO_RETRIES, Chunk, RetryState, shared_retry_state
 from spillq._numbers import Bitmap, bits_of
 from spillq._ranges import RangeMap
 from spillq._storage import frame
@@ -64,7 +65,9 @@ class MarkMap:
         """What is left of a decoded chunk, each part with its retry state."""
         if self.scattered.pages and (settled := self.scattered.bits(chunk.start, chunk.end)):
             chunk = chunk.only(settled ^ (1 << chunk.end - chunk.start) - 1)
-        for low, high, mark in self.ranges.cover(chunk.start, chunk.end):
+        is_thin = len(self.ranges) > 16 * chunk.entries  # most marks are about entries that it lacks
+        spans = chunk.spans() if is_thin else [(chunk.start, chunk.end)]
+        for low, high, mark in chain.from_iterable(starmap(self.ranges.cover, spans)):
             if not isinstance(mark, Settled):
                 part = chunk if (low, high) == (chunk.start, chunk.end) else chunk.slice(low, high)
                 part.retry = mark or NO_RETRIES
@@ -119,6 +122,8 @@ def decode_marks(key: SegmentKey, data: bytes, now: float, epoch: float, cipher:
             marks.scattered.add(mark.start, int.from_bytes(mark.attempts))
             continue
         delay = min(mark.due_at - epoch - now, mark.delay)
-        retry = RetryState(mark.attempts, mark.error, now + delay if delay > 0 else 0.0, mark.progress)
+        retry = shared_retry_state(
+            mark.attempts, mark.error, now + delay if delay > 0 else 0.0, mark.progress
+        )
         marks.ranges.set(mark.start, mark.end, Settled.YES if mark.attempts < 0 else retry)
     return marks

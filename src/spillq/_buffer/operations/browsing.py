@@ -1,7 +1,7 @@
 """The operations that look at entries without taking them, a bounded page at a time."""
 
 from spillq._buffer.operations.taking import look_up
-from spillq._buffer.state import LeaseState, Log, State, Steps, Task
+from spillq._buffer.state import LeaseState, Log, SegmentState, State, Steps, Task
 from spillq._format.chunk import Chunk, Position
 
 PendingChunk = tuple[Chunk, LeaseState | None]
@@ -53,6 +53,11 @@ def get(state: State, entry_id: str) -> Steps[list[PendingChunk]]:
     if not positions:
         return []
     run, seq = position = positions[0]
+    if isinstance(found := state.live.find(run, seq), SegmentState) and seq in found.unread:
+        yield from state.jobs.wait_for(
+            Task.LOAD, state.live, found, position, seq + 1
+        )  # its neighbours may follow
+        state.ensure_open()
     if isinstance(found := state.live.find(run, seq), Chunk):
-        return [(found.slice(seq, seq + 1), None)]
+        return [(part, None)] if (part := found.slice(seq, seq + 1)).oldest > state.cutoff else []
     return (yield from page(state, state.live, position, (run, seq + 1), leased_only=found is None))[0]

@@ -6,7 +6,7 @@ from spillq._buffer.operations.closing import sync_settled
 from spillq._buffer.operations.taking import Request, positions_of_ids, take
 from spillq._buffer.state import Cause, LeaseState, Outcome, State, Steps, Task
 from spillq._errors import StoreError
-from spillq._format.chunk import Chunk, RetryState
+from spillq._format.chunk import Chunk, shared_retry_state
 
 
 def select(state: State, lease: LeaseState, ids: Sequence[str] | None) -> list[Chunk]:
@@ -83,8 +83,8 @@ def fail(
     count, most = sum(map(len, parts)), state.settings.max_attempts
     state.ledger.count_failed(count)
     for part in parts:
-        attempts, not_before = part.retry.attempts + 1, state.now + delay if delay else 0.0
-        retry = RetryState(attempts, cause.reason, not_before, part.retry.progress)
+        attempts, not_before = part.retry.attempts + 1, state.end_of_delay(delay)
+        retry = shared_retry_state(attempts, cause.reason, not_before, part.retry.progress)
         if most is not None and attempts >= most:
             last = cause._replace(reason=f"gave up after {attempts} attempts: {cause.reason}")
             state.moves.bury(lease, part, last, retry)

@@ -163,7 +163,7 @@ def locate(state: State, log: Log, position: Position) -> Steps[Chunk | None]:
     run, seq = position
     while isinstance(found := log.find(run, seq), SegmentState):
         log.disk.end_delay(found, seq, seq + 1)
-        if error := (yield from state.jobs.wait_for(Task.LOAD, log, found, position)).error:
+        if error := (yield from state.jobs.wait_for(Task.LOAD, log, found, position, seq + 1)).error:
             raise error
     return found.slice(seq, seq + 1) if found else None
 

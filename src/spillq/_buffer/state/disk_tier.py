@@ -41,6 +41,7 @@ class SegmentState:
         self.marks = MarkMap()
         self.unread = NumberSet()
         self.delayed: RangeMap[float] = RangeMap()
+        self.due_spans: dict[float, tuple[int, int]] = {}  # where in `delayed` each time is to be found
         self.is_journal = record.journal
         self.claimed = False  # taken from the store, not written here
         self.compacted = NOTHING  # what was live when it was last rewritten
@@ -74,7 +75,7 @@ class DiskTier:
         self.stored_bytes = 0
         self.dirty: dict[SegmentState, None] = {}  # whose marks have changed
         self.drained: dict[SegmentState, None] = {}
-        self.due: list[tuple[float, int, SegmentState, int, int]] = []  # a heap of the delayed ranges
+        self.due: list[tuple[float, int, SegmentState]] = []  # a heap of each segment's `due_spans`
         self._tickets = count()
 
     @property
@@ -110,7 +111,7 @@ class DiskTier:
         self.dirty.pop(segment, None)
         self.drained.pop(segment, None)
         segment.gone = True
-        if segment.delayed:
+        if segment.due_spans:
             self.due = [item for item in self.due if item[2] is not segment]
             heapq.heapify(self.due)
         return stored, cached
@@ -244,10 +245,11 @@ class DiskTier:
 
     def end_delays(self, now: float) -> None:
         while self.due and self.due[0][0] <= now:
-            _, _, segment, start, end = heapq.heappop(self.due)
-            for low, high, due in segment.delayed.cover(start, end):
-                if due is not None and due <= now:
-                    self.end_delay(segment, low, high)
+            time, _, segment = self.due[0]
+            for low, high in segment.delayed.ranges_of(time, *segment.due_spans.get(time, (0, 0))):
+                self.end_delay(segment, low, high)
+            segment.due_spans.pop(time, None)
+            heapq.heappop(self.due)
 
     def offer_unsettled(self, segment: SegmentState, start: int, end: int, now: float) -> None:
         """File the unsettled entries of a range as unread or delayed, as their marks say."""
@@ -258,7 +260,9 @@ class DiskTier:
     def _offer(self, segment: SegmentState, start: int, end: int, not_before: float, now: float) -> None:
         if not_before > now:
             segment.delayed.set(start, end, not_before)
-            heapq.heappush(self.due, (not_before, next(self._tickets), segment, start, end))
+            if not (span := segment.due_spans.get(not_before)):
+                heapq.heappush(self.due, (not_before, next(self._tickets), segment))
+            segment.due_spans[not_before] = (min(span[0], start), max(span[1], end)) if span else (start, end)
         else:
             segment.unread.add(range(start, end))
 

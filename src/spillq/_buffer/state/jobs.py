@@ -39,7 +39,7 @@ class Task(IntEnum):  # which hashes faster than an Enum
     FLUSH = auto()  # (reason): as COMMIT, after looking for lost files
     RESERVE = auto()  # (cost): room on disk, without dropping live entries
     MEASURE = auto()
-    LOAD = auto()  # (log, segment, position): read entries into the cache
+    LOAD = auto()  # (log, segment, position, until): read entries into the cache
     READ = auto()  # (log, segment, seq, end): read entries for the caller
     CLAIM = auto()  # (dead)
     KEYS = auto()  # index the keys of claimed segments

@@ -97,6 +97,7 @@ def _repair_disk_tier(log: Log, loaded: Iterable[Chunk], placed: Placed, now: fl
     disk = log.disk
     for segment in disk.segments:
         segment.unloaded, segment.unread, segment.delayed = segment.live, NumberSet(), RangeMap()
+        segment.due_spans = {}
     for chunk in loaded:
         if home := disk.find(chunk.run, chunk.start):
             home.unloaded -= chunk.totals

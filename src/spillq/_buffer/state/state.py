@@ -38,6 +38,7 @@ from spillq._storage.protocol import StoreSession
 
 _OWN_RANK = 1 << 63  # after every adopted run
 _CLOCK_JUMP = 1.0
+_MOST_EXACT_DELAYS = 1000
 
 
 class State:
@@ -102,6 +103,13 @@ class State:
             if heap and heap[0][0] < due:
                 due = heap[0][0]
         return due
+
+    def end_of_delay(self, delay: float) -> float:
+        """Among many delays it is rounded up by at most 1/64, so that entries share their records."""
+        if not delay or len(self.live.memory.due) + len(self.live.disk.due) < _MOST_EXACT_DELAYS:
+            return delay and self.now + delay
+        end = self.now + delay
+        return end + -end % math.ldexp(1, max(math.frexp(delay)[1] - 7, -20))
 
     def should_write_ahead(self) -> bool:
         """Whether memory is filling, so that a spill is better prepared for than waited for."""

@@ -89,8 +89,8 @@ class SegmentReader:
             self._state.segments.lose(log, segment, error.fate)
             self._updates.delete(segment)
 
-    def load(self, log: Log, segment: SegmentState, position: Position = START) -> None:
-        """Cache a segment's first unread entries from a position on."""
+    def load(self, log: Log, segment: SegmentState, position: Position = START, until: int = 0) -> None:
+        """Cache a segment's first unread entries from a position on: a batch, or those before `until`."""
         state = self._state
         with self._turn:
             span = segment.unread.first_from(position[1] if position[0] == segment.run else 0)
@@ -101,7 +101,7 @@ class SegmentReader:
         if expired:
             self.evict(log, segment, DropReason.EXPIRED)
             return
-        start, end = span[0], min(span[1], segment.end)
+        start, end = span[0], min(span[1], segment.end, max(until, span[0] + 1) if until else span[1])
         try:
             chunks, reached = self.read(log, segment, start, end)
         except StoreError:
