@@ -287,6 +287,7 @@ def _rows() -> Iterator[Row]:
         50_000,
         {
             "spillq": plainly(oldest_first),
+            "lmdb-queue": plainly(queues.lmdb_queue()),
             "queuelib": plainly(queues.queuelib_fifo),
         },
     )

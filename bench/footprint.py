@@ -4,20 +4,23 @@ Latency is the time inside each `push` of a producer that keeps to 20,000 entrie
 with no consumer, and never sleeps, so the worker has to win the GIL from it.
 Memory is the rise in a fresh process's peak resident size from just
 after opening, through filling and draining. Opening and importing are timed in fresh processes, with the
-files in the page cache.
+files in the page cache. The limit for importing is what spillq's dependencies take. The trickle runs on a
+fake clock, and its writes are the pages that the kernel counts for the process.
 """
 
-import os
+import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from bench.harness import Comparison
 from bench.payloads import payloads
 from spillq import RetryBuffer
+from spillq.testing import FakeClock
 
 MIB = 1 << 20
 
@@ -56,9 +59,7 @@ buffer.close()
 print(elapsed * 1000)
 """
 
-_IMPORT = (
-    "import time; started = time.perf_counter(); import {}; print((time.perf_counter() - started) * 1000)"
-)
+_IMPORT = "import time; started = time.perf_counter(); {}; print((time.perf_counter() - started) * 1000)"
 
 
 def _in_fresh_process(program: str, *arguments: object) -> float:
@@ -67,6 +68,10 @@ def _in_fresh_process(program: str, *arguments: object) -> float:
 
 def _figure(work: str, unit: str, value: float, target: float | None = None) -> Comparison:
     return Comparison(work, unit, {"spillq": value}, target=target, lower_is_better=True)
+
+
+def _disk_used(directory: str) -> int:
+    return sum(path.stat().st_blocks * 512 for path in Path(directory).rglob("*") if path.is_file())
 
 
 def _paced(scale: float) -> Iterator[Comparison]:
@@ -81,11 +86,7 @@ def _paced(scale: float) -> Iterator[Comparison]:
             buffer.push(item)
             latencies.append(now() - started)
         buffer.flush()
-        used = sum(
-            os.stat(f"{path}/{name}").st_blocks * 512
-            for path, _, names in os.walk(directory)
-            for name in names
-        )
+        used = _disk_used(directory)
     latencies.sort()
     work = "push latency at 20,000 x 1 KiB a second"
     yield _figure(f"{work}, median", "µs", statistics.median(latencies) * 1e6)
@@ -118,15 +119,42 @@ def _opening(scale: float) -> Comparison:
     return _figure("opening a 1 GiB backlog", "ms", statistics.median(times), 100)
 
 
-def _importing() -> Comparison:
-    modules = {"spillq": "spillq", "queuelib": "queuelib", "lmdb-queue": "equeue", "diskcache": "diskcache"}
-    rounds = [[_in_fresh_process(_IMPORT.format(module)) for module in modules.values()] for _ in range(5)]
-    figures = dict(zip(modules, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    return Comparison("`import`", "ms", figures, "lmdb-queue", lower_is_better=True)
+def _importing() -> Iterator[Comparison]:
+    programs = {
+        "spillq": "import spillq",
+        "with `RetryBuffer`": "from spillq import RetryBuffer",
+        "lmdb-queue": "import equeue",
+        "queuelib": "import queuelib",
+        "limit": "import compression.zstd, lmdb, logging, lz4.block, msgpack, msgspec, pathlib, xxhash",
+    }
+    rounds = [[_in_fresh_process(_IMPORT.format(it)) for it in programs.values()] for _ in range(9)]
+    bare, full, *others = map(statistics.median, zip(*rounds, strict=True))
+    yield _figure("`import spillq`, which loads each part on first use", "ms", bare, 43.5)
+    figures = {"spillq": full, **dict(zip(list(programs)[2:], others, strict=True))}
+    yield Comparison("`from spillq import RetryBuffer`", "ms", figures, "lmdb-queue", lower_is_better=True)
+
+
+def _trickle(scale: float) -> Iterator[Comparison]:
+    items, clock = payloads("log", 160, max(int(4000 * scale), 10)), FakeClock()
+    with tempfile.TemporaryDirectory() as slow, tempfile.TemporaryDirectory() as fast:
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_oublock
+        with RetryBuffer(slow, clock=clock) as buffer:
+            for item in items:
+                buffer.push(item)
+                clock.advance(1)
+                time.sleep(0.003)  # for the worker to do that second's work
+        written = (resource.getrusage(resource.RUSAGE_SELF).ru_oublock - before) / 2 / len(items)
+        with RetryBuffer(fast) as buffer:
+            buffer.push_many(items)
+        figures = {"spillq": _disk_used(slow) / len(items), "a fast stream": _disk_used(fast) / len(items)}
+    work = "one 160 B entry a second"
+    yield _figure(f"{work}: written to the device", "KiB an entry", written, 8)
+    yield Comparison(f"{work}: stored", "B an entry", figures, "a fast stream", 1, lower_is_better=True)
 
 
 def run(scale: float) -> Iterator[Comparison]:
     yield from _paced(scale)
     yield from _memory(scale)
     yield _opening(scale)
-    yield _importing()
+    yield from _trickle(scale)
+    yield from _importing()

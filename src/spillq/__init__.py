@@ -3,52 +3,35 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from spillq._buffer import DeadLetters, Lease, RetryBuffer
-from spillq._clock import Clock
-from spillq._errors import (
-    BufferClosed,
-    BufferFull,
-    ConfigError,
-    EncryptionKeyError,
-    EntryTooLarge,
-    InvalidEntry,
-    SpillqError,
-    StoreError,
-)
-from spillq._forwarder_settings import ForwarderSettings
-from spillq._records import (
-    Codec,
-    DeadLetter,
-    Drop,
-    DropReason,
-    Entry,
-    HeldUp,
-    Losses,
-    LostEntry,
-    PushManyResult,
-    PushResult,
-    Stats,
-    Totals,
-)
-from spillq._settings import BufferSettings
+import spillq._platform.lifecycle  # noqa: F401 - an exit hook cannot be added once the exit has begun
 
 if TYPE_CHECKING:
+    from spillq._buffer import DeadLetters, Lease, RetryBuffer
+    from spillq._clock import Clock
     from spillq._delivery.batch import Batch
     from spillq._delivery.forwarder import Forwarder
     from spillq._delivery.futures import Receipt
     from spillq._delivery.outcomes import *  # noqa: F403
     from spillq._delivery.status import Delivery, ForwarderStatus
+    from spillq._errors import *  # noqa: F403
+    from spillq._forwarder_settings import ForwarderSettings
     from spillq._inspect.lanes import inspect
     from spillq._inspect.status import DeliveryStatus, Inspection, LaneStatus, RunStatus
+    from spillq._records import *  # noqa: F403
+    from spillq._settings import BufferSettings
 else:
-    _LAZY = "_delivery.outcomes", "_delivery.status", "_delivery.forwarder", "_inspect"
+    _HOMES = "_errors _clock _records _settings _forwarder_settings _buffer"
+    _HOMES += " _delivery.outcomes _delivery.status _delivery.forwarder _inspect"
 
     def __getattr__(name: str) -> object:
-        """Load delivery and inspection on first use: a program that only buffers needs neither."""
-        for home in _LAZY if name in __all__ else ():
+        """Load each part on first use: a program that only buffers needs no delivery, for example."""
+        for home in _HOMES.split() if name in __all__ else ():
             if hasattr(module := import_module(f"spillq.{home}"), name):
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'spillq' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __all__ = [

@@ -24,7 +24,8 @@ __all__ = ["BufferHandler"]
 MAX_DEPTH = 10  # of the containers in an extra
 MAX_VALUES = 10_000  # in all the extras of one record
 
-_STANDARD = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))) | {"message", "asctime"}
+_BUILT_IN = tuple(vars(logging.LogRecord("", 0, "", 0, "", (), None)))
+_STANDARD = frozenset({*_BUILT_IN, "message", "asctime"})
 _SCALARS = frozenset({str, int, bool, type(None)})
 _PLAIN_FORMATTER = logging.Formatter()
 
@@ -88,9 +89,13 @@ class BufferHandler(logging.Handler):
 
     def handle(self, record: logging.LogRecord) -> bool:
         # Without the handler's lock: the buffer has its own, and one waiting thread must not stop the others.
-        if passed := self.filter(record):
+        if not self.filters:
+            self.emit(record)
+        elif passed := self.filter(record):
             self.emit(passed if isinstance(passed, logging.LogRecord) else record)
-        return bool(passed)
+        else:
+            return False
+        return True
 
     def emit(self, record: logging.LogRecord) -> None:
         thread = self._thread
@@ -131,10 +136,8 @@ class BufferHandler(logging.Handler):
             payload["exception"] = record.exc_text
         if record.stack_info:
             payload["stack"] = record.stack_info
-        fields = record.__dict__
-        if not _STANDARD.issuperset(fields):
-            extra = {name: value for name, value in fields.items() if name not in _STANDARD}
-            payload["extra"] = _Flattener().plain(extra, 0)
+        if extra := _extra_of(record.__dict__):
+            payload["extra"] = extra
         return payload
 
     def flush(self) -> None:
@@ -185,6 +188,17 @@ def _sender(
 
     # By key, because dictConfig resolves "ext://" values only on lookup.
     return HttpSender(url, **{name: http[name] for name in http} if http else {})
+
+
+def _extra_of(fields: dict[str, Any]) -> dict[str, Any]:
+    """A record has its standard fields first, unless a filter has removed one."""
+    names = islice(fields, len(_BUILT_IN) - 1, None)
+    extra, is_plain = {}, len(fields) < MAX_VALUES
+    for name in names if next(names, None) == _BUILT_IN[-1] else fields:
+        if name not in _STANDARD:
+            extra[name] = value = fields[name]
+            is_plain = is_plain and type(value) in _SCALARS and type(name) is str
+    return extra if is_plain else _Flattener().plain(extra, 0)
 
 
 class _Flattener:

@@ -109,3 +109,19 @@ def test_threads_that_lease_singly_ack_each_entry_once(open_buffer):
         acked = [number for part in pool.map(consume, range(4)) for number in part]
     assert (sorted(acked), drain(buffer)) == (list(range(6000)), [])
     assert assert_balanced(buffer).consumed == 6000
+
+
+def test_attrs_that_change_between_pushes_are_stored_as_they_were():
+    attrs = {"tenant": "eu"}
+    with RetryBuffer.in_memory() as buffer:
+        buffer.push(b"1", attrs=attrs)
+        attrs["tenant"] = "us"
+        buffer.push(b"2", attrs=attrs)
+        buffer.push([3], attrs=attrs)
+        buffer.push([4], attrs=attrs, events=2)
+        assert [(it.payload, it.attrs["tenant"], it.events) for it in buffer.lease()] == [
+            (b"1", "eu", 1),
+            (b"2", "us", 1),
+            ([3], "us", 1),
+            ([4], "us", 2),
+        ]

@@ -78,7 +78,9 @@ def test_a_killed_send_is_repeated_with_no_new_push(tmp_path):
 
 
 def test_importing_spillq_loads_no_client_and_no_event_loop(tmp_path):
-    loaded = set(python("-c", "import spillq, sys; print(*sys.modules)", cwd=tmp_path).split())
+    loaded = set(
+        python("-c", "import spillq, sys; spillq.RetryBuffer; print(*sys.modules)", cwd=tmp_path).split()
+    )
     assert not loaded & {"asyncio", "botocore", "httpx", "requests", "urllib3", "spillq._inspect"}
 
 

@@ -1,6 +1,7 @@
 """Chunks as the records that users see. Decoding happens here, outside the lock."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -19,8 +20,11 @@ class Undecodable:
 
 def payloads_of(chunk: Chunk, codec: Codec[Any] | None) -> list[Any]:
     """Decode a chunk whose columns hold nothing else."""
-    if not codec and chunk.metas[0] is None and is_uniform(chunk.metas):
-        return chunk.payloads
+    if not codec and is_uniform(chunk.metas):
+        if not (meta := chunk.metas[0]) or not meta.packed:
+            return chunk.payloads
+        with suppress(Exception):  # the loop finds which
+            return list(map(unpack, chunk.payloads))
     values = []
     for data, meta in zip(chunk.payloads, chunk.metas, strict=True):
         try:

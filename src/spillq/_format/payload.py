@@ -17,6 +17,7 @@ MAX_EVENTS = 1 << 32
 _EXTENSION = 113
 _BIG_INT, _DATETIME = b"spillq:i", b"spillq:t"  # long tags, so that users' own extension types pass through
 _LARGE_PACKER = 1 << 20
+_BINARY = bytes, bytearray, memoryview
 _PLAIN_FORMS: tuple[tuple[Any, Any], ...] = (
     (Mapping, dict),
     (list | tuple, list),
@@ -63,18 +64,17 @@ def pack(value: object) -> bytes:
         packer = _idle_packers.pop()
     except IndexError:
         packer = _Packer()
-    used = packer
-    used.converted = False
     try:
         # The extra list uses up the one level of nesting that packs but does not unpack.
         try:
-            data: bytes = used.pack([value])[1:]
+            data: bytes = packer.pack([value])[1:]
         except UnicodeEncodeError:
-            used = _Packer("surrogatepass")
-            data = used.pack([value])[1:]
+            packer = _Packer("surrogatepass")
+            data = packer.pack([value])[1:]
     except (TypeError, ValueError, OverflowError, RecursionError, BufferError) as error:
         raise InvalidEntry(f"this value cannot be stored: {error}") from error
-    if used.converted:
+    if packer.converted:
+        packer.converted = False
         try:
             unpack(data)
         except TypeError:
@@ -109,7 +109,7 @@ def encode(payload: Any, codec: Codec[Any] | None) -> tuple[bytes, Meta | None]:
             raise InvalidEntry(f"the codec refused this payload: {error!r}") from error
     if payload is None:
         raise InvalidEntry("a payload cannot be None, which is what pop() returns for an empty buffer")
-    if isinstance(payload, (bytes, bytearray, memoryview)):
+    if type(payload) is not dict and isinstance(payload, _BINARY):
         return bytes(payload), None
     return pack(payload), PACKED
 
@@ -119,32 +119,52 @@ def decode(data: bytes, meta: Meta | None, codec: Codec[Any] | None) -> Any:
     return codec.decode(value) if codec else value
 
 
-def label(meta: Meta | None, key: str | None, attrs: Mapping[str, str] | None, events: int) -> Meta | None:
-    """Add a key, attrs and an event count to a payload's meta."""
+# Comparing with the latest attrs takes a fifth of the time that looking them up does.
+_latest_label: list[tuple[tuple[bool, int], dict[str, str], tuple[Meta | None, int]]] = [
+    ((False, 1), {}, (None, 0))
+]
+
+
+def label(
+    meta: Meta | None, key: str | None, attrs: Mapping[str, str] | None, events: int
+) -> tuple[Meta | None, int]:
+    """Add a key, attrs and an event count to a payload's meta. Also return the memory that they cost."""
     if type(events) is not int or not 0 <= events < MAX_EVENTS:
         raise InvalidEntry(f"events must be a whole number from 0 to {MAX_EVENTS - 1}, not {events!r}")
-    packed_attrs = packed_key = b""
-    if attrs is not None:
+    kind, latest_attrs, shared = _latest_label[0]
+    if type(attrs) is not dict or attrs != latest_attrs or kind != (meta is not None, events):
+        kind = meta is not None, events
         try:
-            packed_attrs = _pack_attrs(*attrs.items())
+            latest_attrs = {} if attrs is None else dict(attrs.items())
+            shared = _shared_label(*kind, *latest_attrs.items())
         except TypeError, AttributeError:
             raise InvalidEntry("attrs must map strings to strings") from None
-    if key is not None:
-        if not isinstance(key, str):
-            raise InvalidEntry(f"a key must be a string, not {type(key).__name__}")
-        packed_key = key.encode(errors="surrogatepass")
-    if len(packed_key) > MAX_LABEL_BYTES or len(packed_attrs) > MAX_LABEL_BYTES:
-        raise InvalidEntry(f"a key, and an entry's attrs, may each take at most {MAX_LABEL_BYTES} bytes")
-    if packed_key or packed_attrs or events != 1:
-        return Meta(meta is not None, events, packed_attrs, packed_key)
-    return meta
+        _latest_label[0] = kind, latest_attrs, shared
+    if key is None or key == "":
+        return shared
+    if not isinstance(key, str):
+        raise InvalidEntry(f"a key must be a string, not {type(key).__name__}")
+    packed_attrs = shared[0].attrs if shared[0] else b""
+    keyed = Meta(meta is not None, events, packed_attrs, _within_limit(key.encode(errors="surrogatepass")))
+    return keyed, keyed.cost
 
 
 @lru_cache(maxsize=128)
-def _pack_attrs(*items: tuple[str, str]) -> bytes:
-    if not all(isinstance(name, str) and isinstance(value, str) for name, value in items):
+def _shared_label(packed: bool, events: int, *attrs: tuple[str, str]) -> tuple[Meta | None, int]:
+    """Entries that are labelled alike get one object, which is quick to compare."""
+    if not all(isinstance(name, str) and isinstance(value, str) for name, value in attrs):
         raise TypeError
-    return pack(dict(sorted(items))) if items else b""  # sorted, so that equal attrs are equal bytes
+    if not attrs and events == 1:
+        return PACKED if packed else None, 0
+    # Sorted, so that equal attrs are equal bytes.
+    meta = Meta(packed, events, _within_limit(pack(dict(sorted(attrs))) if attrs else b""))
+    return meta, meta.cost
+
+
+def _within_limit(data: bytes) -> bytes:
+    if len(data) > MAX_LABEL_BYTES:
+        raise InvalidEntry(f"a key, and an entry's attrs, may each take at most {MAX_LABEL_BYTES} bytes")
+    return data
 
 
 def attrs_of(meta: Meta | None) -> Mapping[str, str]:

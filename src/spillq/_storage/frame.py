@@ -67,7 +67,7 @@ def _looks_compressible(body: Bytes) -> bool:
     step = len(body) // 8
     sample = b"".join(body[start : start + _SAMPLE] for start in range(step // 2, len(body), step))
     # Text is known without a call that gives up the GIL, which beside a busy thread takes 5 ms to get back.
-    return len(set(sample[::16])) < 160 or len(zstd.compress(sample, 1)) < len(sample) * 0.97
+    return len(set(sample[::16])) < 160 or len(lz4.block.compress(sample)) < len(sample) * 0.97
 
 
 def frame_bytes(body: bytes, context: bytes, cipher: Cipher | None = None) -> bytes:
@@ -76,6 +76,10 @@ def frame_bytes(body: bytes, context: bytes, cipher: Cipher | None = None) -> by
 
 def is_intact(frame: Bytes, context: bytes) -> bool:
     return len(frame) >= PREFIX_BYTES and frame[:_CHECKSUM_BYTES] == _checksum(frame, context)
+
+
+def is_compressed(frame: Bytes) -> bool:
+    return bool(_PREFIX.unpack_from(frame)[2] & (_ZSTD | _LZ4))
 
 
 def unframe(frame: Bytes, context: bytes, cipher: Cipher | None = None, *, limit: int | None = None) -> Bytes:

@@ -68,12 +68,10 @@ class BufferBase[T]:
         return f"<{type(self).__name__} {self.settings.name!r} on {where}: {content}>"
 
     def _encode(
-        self, payload: T, key: str | None, attrs: Mapping[str, str] | None, events: int
+        self, payload: Any, key: str | None, attrs: Mapping[str, str] | None, events: int
     ) -> tuple[bytes, Meta | None]:
-        data, meta = (payload, None) if type(payload) is self._raw else payloads.encode(payload, self._codec)
-        if key is not None or attrs is not None or events != 1:
-            meta = payloads.label(meta, key, attrs, events)
-        return data, meta  # type: ignore[return-value]
+        data, meta = payloads.encode(payload, self._codec)
+        return data, payloads.label(meta, key, attrs, events)[0]
 
     def _push_many(
         self,
@@ -87,11 +85,11 @@ class BufferBase[T]:
         if isinstance(values, str | bytes | bytearray | Mapping):
             raise InvalidEntry(f"push_many takes a list of payloads, not one {type(values).__name__}")
         data: list[Any] = list(values)
-        raw_meta = payloads.label(None, None, attrs, events)
+        raw_meta, _ = payloads.label(None, None, attrs, events)
         if list(map(type, data)).count(self._raw) == len(data):  # type: ignore[arg-type]
             metas = [raw_meta] * len(data)
         else:
-            packed_meta = payloads.label(PACKED, None, attrs, events)
+            packed_meta, _ = payloads.label(PACKED, None, attrs, events)
             encoded = [payloads.encode(value, self._codec) for value in data]
             data = [item for item, _ in encoded]
             metas = [packed_meta if meta else raw_meta for _, meta in encoded]

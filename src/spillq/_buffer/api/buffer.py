@@ -13,8 +13,8 @@ from spillq._buffer.operations import browsing, closing, pushing, taking
 from spillq._buffer.state.keys import handle_of
 from spillq._clock import Clock
 from spillq._config import ConfigSource, arguments_from
-from spillq._format.chunk import ENTRY_OVERHEAD, START, Meta, entry_cost
-from spillq._format.payload import decode
+from spillq._format.chunk import ENTRY_OVERHEAD, START, Meta
+from spillq._format.payload import decode, encode, label, unpack
 from spillq._platform.waking import ThreadWaker, complete
 from spillq._records import (
     NO_LOSSES,
@@ -90,14 +90,18 @@ class RetryBuffer[T](BufferBase[T]):
         StoreError if `sync_interval` is 0 and the entry cannot be made durable.
         """
         data: Any
-        if type(payload) is self._raw and key is None and attrs is None and events == 1 and wait is None:
-            data, meta, handle = payload, None, None
-            cost = len(data) + ENTRY_OVERHEAD
+        if type(payload) is self._raw:
+            data, meta = payload, None
         else:
-            data, meta = self._encode(payload, key, attrs, events)
-            cost, handle = entry_cost(data, meta), handle_of(meta.key) if meta and meta.key else None
-            if wait is not None:
-                wait = wait_of(wait)
+            data, meta = encode(payload, self._codec)
+        cost, handle = len(data) + ENTRY_OVERHEAD, None
+        if attrs is not None or key is not None or events != 1:
+            meta, label_cost = label(meta, key, attrs, events)
+            cost += label_cost
+            if key and meta:
+                handle = handle_of(meta.key)
+        if wait is not None:
+            wait = wait_of(wait)
         fast_path = self._fast_path
         now = self._monotonic()
         lock = fast_path.lock
@@ -182,10 +186,11 @@ class RetryBuffer[T](BufferBase[T]):
                 pass
         if index >= 0:
             meta = chunk.metas[index]
-            if meta is None and self._raw:
+            if self._raw and (meta is None or not meta.packed):
                 return chunk.payloads[index]  # type: ignore[return-value]
             try:
-                return decode(chunk.payloads[index], meta, self._codec)  # type: ignore[no-any-return]
+                data = chunk.payloads[index]
+                return unpack(data) if self._raw else decode(data, meta, self._codec)  # type: ignore[no-any-return]
             except Exception as error:
                 self._bury_popped(chunk, index, error)
         values = self.pop_many(1, order)

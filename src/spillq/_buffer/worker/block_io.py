@@ -12,7 +12,7 @@ from spillq._format.chunk import Chunk
 from spillq._format.marks import MarkMap, encode_marks
 from spillq._records import NOTHING
 from spillq._storage.cipher import Cipher
-from spillq._storage.frame import DamagedValue, Effort
+from spillq._storage.frame import DamagedValue, Effort, is_compressed
 from spillq._storage.protocol import Block, SegmentKey, StoreSession
 
 Turn = AbstractContextManager[object]  # holds the lock for a `with` block
@@ -27,6 +27,7 @@ class BlockIO:
         self._turn = turn
         self.session = session
         self._cipher = cipher
+        self._compresses = True  # lately; mere copying is not worth a second thread
         self.key_id = cipher.key_id if cipher else ""
 
     def call[T](self, action: Callable[[StoreSession], T]) -> T:
@@ -50,8 +51,11 @@ class BlockIO:
         epoch, cipher = self._state.follow_wall_clock(), self.cipher_for(key_id)
         encode = partial(encode_block, key, epoch=epoch, effort=effort, cipher=cipher)
         groups = list(group_into_blocks(chunks, self._state.budget.block_cost))
-        is_worth_it = hurry and len(groups) > 1 and sum(chunk.cost for chunk in chunks) > _WORTH_SHARING
-        return map_on_two_cores(encode, groups) if is_worth_it else list(map(encode, groups))
+        cost = sum([chunk.cost for chunk in chunks])
+        is_worth_it = hurry and len(groups) > 1 and cost > _WORTH_SHARING and (self._compresses or cipher)
+        blocks = map_on_two_cores(encode, groups) if is_worth_it else list(map(encode, groups))
+        self._compresses = any(is_compressed(block.data) for block in blocks)
+        return blocks
 
     def encode_marks(self, key: SegmentKey, key_id: str, marks: MarkMap, *, brief: bool = False) -> bytes:
         now, epoch = self._state.clock.monotonic(), self._state.follow_wall_clock()

@@ -113,6 +113,8 @@ class Worker:
             # Writing through would otherwise make and delete a file for each entry.
             drained = len(state.live.disk.drained) > state.write_through or bool(state.dead.disk.drained)
             tidy = marks or (may_write and (drained or state.ownership.pools_segments))
+            if not (commit or ahead or tidy or state.exiting or now >= self._poll_at):
+                return self._next_step_at()
         if commit:
             never_copies = state.settings.sync_interval is None
             self._attempt(self._commits.sync_written if never_copies else self._commits.commit)
@@ -126,10 +128,12 @@ class Worker:
         if tidy:
             self._attempt(self._commits.tidy, marks)
         with self._turn:
-            write_at = state.now if state.should_write_ahead() else self._commit_at()
-            return min(
-                max(write_at, self._commits.retry_at), self._poll_at, self.recheck_at, state.next_due()
-            )
+            return self._next_step_at()
+
+    def _next_step_at(self) -> float:
+        state = self._state
+        write_at = state.now if state.should_write_ahead() else self._commit_at()
+        return min(max(write_at, self._commits.retry_at), self._poll_at, self.recheck_at, state.next_due())
 
     def _commit_at(self) -> float:
         """When the oldest entry that is not durable has to be made so."""

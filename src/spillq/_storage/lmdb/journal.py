@@ -6,6 +6,7 @@ The file is padded with zeros ahead of its records, so that a sync seldom has a 
 import struct
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from mmap import PAGESIZE
 
 from spillq._platform.files import overwrite, write_file
 from spillq._storage.frame import context_of, is_intact
@@ -14,7 +15,7 @@ from spillq._storage.protocol import HEADER_BYTES, Block, SegmentKey
 
 _MAGIC = b"\xc1SQJ"  # lets a reader find the next record after damage
 _PREFIX = struct.Struct(f">{len(_MAGIC)}sI{HEADER_BYTES}s")
-_GROWTH = 16 << 10
+_GROWTH = max(16 << 10, PAGESIZE)
 
 
 def pack_records(blocks: Sequence[Block]) -> bytes:
@@ -57,14 +58,17 @@ class JournalFile:
         start, self._end = self._end, None
         records = pack_records(blocks)
         end = start + len(records)
-        padding = bytes(-end % _GROWTH if end > self._size else 0)
+        size = max(self._size, end + -end % _GROWTH)
         try:
-            overwrite(self.path, start, records + padding, durable=durable)
+            # Page by page, or the kernel keeps them as one unit, which each small commit then makes dirty.
+            for page in range(max(self._size, end - end % PAGESIZE), size, PAGESIZE):
+                overwrite(self.path, page, bytes(PAGESIZE))
+            overwrite(self.path, start, records, durable=durable)
         except OSError:
             with suppress(OSError):  # or the next owner might find what was refused
                 overwrite(self.path, start, bytes(min(len(records), max(self._size - start, _PREFIX.size))))
             raise
-        self._end, self._size = end, max(self._size, end + len(padding))
+        self._end, self._size = end, size
         return self._size
 
     def read(self, start: int, *, unsynced: bool) -> Generator[Block]:
