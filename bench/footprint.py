@@ -6,9 +6,9 @@ Memory is the rise in a fresh process's peak resident size from just
 after opening, through filling and draining. Opening and importing are timed in fresh processes, with the
 files in the page cache. The limit for importing is what spillq's dependencies take. The trickle runs on a
 fake clock, and its writes are the pages that the kernel counts for the process.
+The file system adds writes of its own.
 """
 
-import resource
 import statistics
 import subprocess
 import sys
@@ -134,16 +134,22 @@ def _importing() -> Iterator[Comparison]:
     yield Comparison("`from spillq import RetryBuffer`", "ms", figures, "lmdb-queue", lower_is_better=True)
 
 
+def _bytes_written() -> int:
+    """Leaving out the pages of files that were deleted before they reached the device."""
+    counts = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(counts["write_bytes"]) - int(counts["cancelled_write_bytes"])
+
+
 def _trickle(scale: float) -> Iterator[Comparison]:
     items, clock = payloads("log", 160, max(int(4000 * scale), 10)), FakeClock()
     with tempfile.TemporaryDirectory() as slow, tempfile.TemporaryDirectory() as fast:
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_oublock
+        before = _bytes_written()
         with RetryBuffer(slow, clock=clock) as buffer:
             for item in items:
                 buffer.push(item)
                 clock.advance(1)
                 time.sleep(0.003)  # for the worker to do that second's work
-        written = (resource.getrusage(resource.RUSAGE_SELF).ru_oublock - before) / 2 / len(items)
+        written = (_bytes_written() - before) / 1024 / len(items)
         with RetryBuffer(fast) as buffer:
             buffer.push_many(items)
         figures = {"spillq": _disk_used(slow) / len(items), "a fast stream": _disk_used(fast) / len(items)}

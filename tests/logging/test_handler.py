@@ -64,6 +64,13 @@ def test_a_record_has_its_message_exception_and_extras(buffer):
     }
 
 
+def test_extras_are_found_after_a_filter_has_removed_a_standard_field(buffer):
+    handler = BufferHandler(buffer)
+    handler.addFilter(lambda record: vars(record).pop("module"))
+    logger_for(handler).warning("paid", extra={"customer": "c-7", "order": 12})
+    assert buffer.pop()["extra"] == {"customer": "c-7", "order": 12}
+
+
 def test_awkward_records_are_kept_and_are_valid_json(buffer, capsys):
     class Unprintable:
         def __str__(self):

@@ -1,6 +1,7 @@
 """The lock, and the running of operations, the worker and callbacks around it."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -30,6 +31,7 @@ from spillq._storage.protocol import Store
 Opener = Callable[[State], None] | None  # opens the fast path, once an operation has ended
 
 _WORKER_CHECK = 0.1  # real seconds between a waiting operation's looks at whether the store hangs
+_GROUP_WAIT = 0.001  # real seconds for which the next commit waits for the callers of the last
 
 
 class Done[T](Struct):
@@ -98,6 +100,7 @@ class Engine:
         self._is_abandoned = False  # the worker is to close the buffer
         self._waiters: dict[object, dict[Waker, None]] = {}  # by the conditions that they last saw
         self._job_waiters: dict[Waker, Job] = {}
+        self._resuming: set[Waker] = set()  # woken by a shared commit, and yet to take their turns
         self._seen_completed = 0
         self._stepping = RLock()
         self._wake_worker = ThreadWaker(real_lock())
@@ -186,6 +189,7 @@ class Engine:
 
     def _take_turn[T](self, steps: Steps[T], waker: Waker, opener: Opener) -> Done[T] | Wait:
         self._job_waiters.pop(waker, None)
+        self._resuming.discard(waker)
         for wakers in self._waiters.values():
             wakers.pop(waker, None)
         self._begin_turn()
@@ -233,17 +237,20 @@ class Engine:
             if state.jobs.wants_worker or (not state.jobs.error and state.should_write_ahead()):
                 if not self._thread:
                     self._start_worker()
-                self._wake_worker()
+                if not self._resuming:
+                    self._wake_worker()
         for seen in list(self._waiters) if self._waiters else ():
             if not self._waiters[seen] or seen != state.wake_conditions():
                 for waker in self._waiters[seen]:
                     waker()
                 del self._waiters[seen]
         if self._seen_completed != state.jobs.completed:
-            for waker, job in list(self._job_waiters.items()):
-                if job.done or state.jobs.error:
-                    waker()
-                    del self._job_waiters[waker]
+            woken = [waker for waker, job in self._job_waiters.items() if job.done or state.jobs.error]
+            if len(woken) > 1 and state.write_through and state.jobs.error is None:
+                self._resuming.update(woken)
+            for waker in woken:
+                waker()
+                del self._job_waiters[waker]
             self._seen_completed = state.jobs.completed
 
     def __enter__(self) -> None:
@@ -279,6 +286,8 @@ class Engine:
         assert worker
         while not worker.stopped and self.state is state:
             until = self._step(worker)
+            if self._resuming:  # or the first to push again would get a commit of its own
+                self._await_group()
             # After our exit hook nothing would wait for that thread, so a later hook's own call runs them.
             if not state.exiting or lifecycle.is_terminating():
                 self._callbacks.run_in_background()
@@ -291,6 +300,14 @@ class Engine:
         # A green thread lives on in a forked child, where the buffer is not its own.
         if self.state is state and not self._closers:
             self._unregister()
+
+    def _await_group(self) -> None:
+        deadline = time.monotonic() + _GROUP_WAIT
+        while self._resuming and (left := deadline - time.monotonic()) > 0:
+            self._wake_worker.wait(left)
+        self._resuming.clear()
+        if not self.state.jobs.wants_worker:
+            self._wake_worker()  # in place of any call that this wait has used up
 
     def _step(self, worker: Worker) -> float:
         # Whoever has it may be stuck on the disk.
