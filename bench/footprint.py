@@ -59,7 +59,9 @@ buffer.close()
 print(elapsed * 1000)
 """
 
-_IMPORT = "import time; started = time.perf_counter(); {}; print((time.perf_counter() - started) * 1000)"
+_IMPORT = (
+    "import time; started = time.perf_counter(); import {}; print((time.perf_counter() - started) * 1000)"
+)
 
 
 def _in_fresh_process(program: str, *arguments: object) -> float:
@@ -119,19 +121,17 @@ def _opening(scale: float) -> Comparison:
     return _figure("opening a 1 GiB backlog", "ms", statistics.median(times), 100)
 
 
-def _importing() -> Iterator[Comparison]:
-    programs = {
-        "spillq": "import spillq",
-        "with `RetryBuffer`": "from spillq import RetryBuffer",
-        "lmdb-queue": "import equeue",
-        "queuelib": "import queuelib",
-        "limit": "import compression.zstd, lmdb, logging, lz4.block, msgpack, msgspec, pathlib, xxhash",
+def _importing() -> Comparison:
+    modules = {
+        "spillq": "spillq",
+        "limit": "compression.zstd, lmdb, logging, lz4.block, msgpack, msgspec, pathlib, xxhash",
+        "lmdb-queue": "equeue",
+        "queuelib": "queuelib",
+        "diskcache": "diskcache",
     }
-    rounds = [[_in_fresh_process(_IMPORT.format(it)) for it in programs.values()] for _ in range(9)]
-    bare, full, *others = map(statistics.median, zip(*rounds, strict=True))
-    yield _figure("`import spillq`, which loads each part on first use", "ms", bare, 43.5)
-    figures = {"spillq": full, **dict(zip(list(programs)[2:], others, strict=True))}
-    yield Comparison("`from spillq import RetryBuffer`", "ms", figures, "lmdb-queue", lower_is_better=True)
+    rounds = [[_in_fresh_process(_IMPORT.format(module)) for module in modules.values()] for _ in range(9)]
+    figures = dict(zip(modules, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    return Comparison("`import`", "ms", figures, target=43.5, lower_is_better=True)
 
 
 def _bytes_written() -> int:
@@ -163,4 +163,4 @@ def run(scale: float) -> Iterator[Comparison]:
     yield from _memory(scale)
     yield _opening(scale)
     yield from _trickle(scale)
-    yield from _importing()
+    yield _importing()

@@ -3,35 +3,57 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-import spillq._platform.lifecycle  # noqa: F401 - an exit hook cannot be added once the exit has begun
+from spillq._buffer import DeadLetters, Lease, RetryBuffer
+from spillq._clock import Clock
+from spillq._delivery.batch import Batch
+from spillq._delivery.forwarder import Forwarder
+from spillq._delivery.futures import Receipt
+from spillq._delivery.outcomes import (
+    BatchTooLarge,
+    Delivered,
+    DeliveryError,
+    Rejected,
+    Unauthorized,
+    Unavailable,
+)
+from spillq._delivery.status import Delivery, ForwarderStatus
+from spillq._errors import (
+    BufferClosed,
+    BufferFull,
+    ConfigError,
+    EncryptionKeyError,
+    EntryTooLarge,
+    InvalidEntry,
+    SpillqError,
+    StoreError,
+)
+from spillq._forwarder_settings import ForwarderSettings
+from spillq._records import (
+    Codec,
+    DeadLetter,
+    Drop,
+    DropReason,
+    Entry,
+    HeldUp,
+    Losses,
+    LostEntry,
+    PushManyResult,
+    PushResult,
+    Stats,
+    Totals,
+)
+from spillq._settings import BufferSettings
 
 if TYPE_CHECKING:
-    from spillq._buffer import DeadLetters, Lease, RetryBuffer
-    from spillq._clock import Clock
-    from spillq._delivery.batch import Batch
-    from spillq._delivery.forwarder import Forwarder
-    from spillq._delivery.futures import Receipt
-    from spillq._delivery.outcomes import *  # noqa: F403
-    from spillq._delivery.status import Delivery, ForwarderStatus
-    from spillq._errors import *  # noqa: F403
-    from spillq._forwarder_settings import ForwarderSettings
     from spillq._inspect.lanes import inspect
     from spillq._inspect.status import DeliveryStatus, Inspection, LaneStatus, RunStatus
-    from spillq._records import *  # noqa: F403
-    from spillq._settings import BufferSettings
 else:
-    _HOMES = "_errors _clock _records _settings _forwarder_settings _buffer"
-    _HOMES += " _delivery.outcomes _delivery.status _delivery.forwarder _inspect"
 
     def __getattr__(name: str) -> object:
-        """Load each part on first use: a program that only buffers needs no delivery, for example."""
-        for home in _HOMES.split() if name in __all__ else ():
-            if hasattr(module := import_module(f"spillq.{home}"), name):
-                return globals().setdefault(name, getattr(module, name))
-        raise AttributeError(f"module 'spillq' has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+        """Only inspection is loaded on first use: a fork in the middle of an import can hang the child."""
+        if name not in __all__:
+            raise AttributeError(f"module 'spillq' has no attribute {name!r}")
+        return getattr(import_module("spillq._inspect"), name)
 
 
 __all__ = [

@@ -78,10 +78,19 @@ def test_a_killed_send_is_repeated_with_no_new_push(tmp_path):
 
 
 def test_importing_spillq_loads_no_client_and_no_event_loop(tmp_path):
-    loaded = set(
-        python("-c", "import spillq, sys; spillq.RetryBuffer; print(*sys.modules)", cwd=tmp_path).split()
-    )
+    loaded = set(python("-c", "import spillq, sys; print(*sys.modules)", cwd=tmp_path).split())
     assert not loaded & {"asyncio", "botocore", "httpx", "requests", "urllib3", "spillq._inspect"}
+
+
+def test_a_buffer_and_a_forwarder_need_no_import_that_a_fork_or_a_signal_could_cut_short(tmp_path):
+    program = """if True:
+        import spillq, sys
+        before = set(sys.modules)
+        with spillq.RetryBuffer("spool") as buffer, spillq.Forwarder(buffer, lambda batch: None):
+            buffer.push({"cpu": 0.42})
+        print(*set(sys.modules) - before)
+    """
+    assert not [name for name in python("-c", program, cwd=tmp_path).split() if name.startswith("spillq")]
 
 
 def test_the_example_agent_balances_its_books(tmp_path):

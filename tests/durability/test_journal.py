@@ -139,6 +139,21 @@ def test_entries_in_memory_outlive_damage_to_their_journal(tmp_path, kind):
     assert len(live) + stats.dropped_entries + buffer.stats().dropped_entries == 30
 
 
+@pytest.mark.parametrize("log", ["q", "d"], ids=["entries", "dead letters"])
+def test_a_journal_that_a_neighbour_has_evicted_is_no_failure(open_buffer, tmp_path, clock, log):
+    buffer = open_buffer(sync_interval=0, clock=clock)
+    fill(buffer, range(5))
+    buffer.lease(1).dead_letter("refused")
+    (path,) = tmp_path.rglob(f"{log}*.journal")
+    path.with_suffix(".evicted").touch()
+    path.unlink()
+    assert buffer.lease(1).dead_letter("refused") == 1
+    fill(buffer, [5])
+    assert buffer.stats().store_error is None
+    buffer.close()
+    assert recover(tmp_path / "buffer")[:2] == ([2, 3, 4, 5], [1] if log == "d" else [0, 1])
+
+
 def test_journals_count_against_the_disk_limit(open_buffer, tmp_path):
     buffer = open_buffer(sync_interval=0, max_memory_bytes="64KiB", max_disk_bytes="1MiB")
     for number in range(500):

@@ -40,6 +40,21 @@ def limit_descriptors(spare):
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + spare,) * 2)
 
 
+def test_ids_in_a_merged_run_hold_after_its_dead_letters_are_read(tmp_path):
+    ids = {}
+
+    def push(buffer, wanted):
+        ids.update((buffer.push(payload(number)).id, number) for number in range(len(ids), len(ids) + 3))
+        buffer.lease(ids=buffer.push(b"dead").id).dead_letter("refused")
+
+    leave_unmerged(tmp_path, 20, push)
+    RetryBuffer(tmp_path).close()
+    assert list(tmp_path.glob("*/*-merged"))
+    with RetryBuffer(tmp_path) as buffer:
+        assert buffer.dead_letters.requeue() == 20
+        assert [numbers(buffer.lease(ids=name).payloads) for name in ids] == [[it] for it in ids.values()]
+
+
 @pytest.mark.timeout(1200)
 def test_what_a_backlog_costs_does_not_grow_with_the_runs(tmp_path):
     directory, ids, descriptors = tmp_path / "buffer", [], []

@@ -107,6 +107,14 @@ def test_a_settling_that_is_not_durable_raises(open_buffer, read_only, settle):
     read_only.on = False
 
 
+def test_settling_after_a_close_does_nothing(open_buffer):
+    buffer = open_buffer(sync_interval=0)
+    fill(buffer, [0])
+    lease = buffer.lease(1)
+    buffer.close()
+    assert (lease.fail("busy"), lease.dead_letter("refused"), lease.ack(), lease.release()) == (0, 0, 0, 0)
+
+
 def test_a_forwarder_and_a_handler_go_on_from_memory(open_buffer, read_only, caplog):
     buffer, sent = open_buffer(sync_interval=0), []
     fill(buffer, [0])

@@ -101,7 +101,7 @@ def test_gunicorn_preload(receiver, tmp_path):
 
 
 def test_importing_spillq_loads_no_integration():
-    code = "import sys, spillq; spillq.RetryBuffer; print(*{name.partition('.')[0] for name in sys.modules})"
+    code = "import sys, spillq; print(*{name.partition('.')[0] for name in sys.modules})"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "spillq" in loaded
     assert not {"opentelemetry", "grpc", "urllib3", "prometheus_client"} & set(loaded)

@@ -79,7 +79,8 @@ def extend(state: State, lease: LeaseState, seconds: float) -> bool:
 def fail(
     state: State, lease: LeaseState, ids: Sequence[str] | None, cause: Cause, delay: float
 ) -> Steps[int]:
-    parts = _select_consecutive(state, lease, ids)
+    if not (parts := _select_consecutive(state, lease, ids)):
+        return 0
     count, most = sum(map(len, parts)), state.settings.max_attempts
     state.ledger.count_failed(count)
     for part in parts:
@@ -96,7 +97,8 @@ def fail(
 
 
 def dead_letter(state: State, lease: LeaseState, ids: Sequence[str] | None, cause: Cause) -> Steps[int]:
-    parts = _select_consecutive(state, lease, ids)
+    if not (parts := _select_consecutive(state, lease, ids)):
+        return 0
     for part in parts:
         state.moves.bury(lease, part, cause, part.retry)
     yield from state.overflow.bound_dead_letters()

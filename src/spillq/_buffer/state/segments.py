@@ -86,7 +86,8 @@ class Segments:
     def load(self, log: Log, segment: SegmentState, start: int, end: int, chunks: list[Chunk]) -> None:
         """Cache what was read from [start, end), and count what should have been there as corrupt."""
         state = self._state
-        self.origins.learn(chunks)
+        if not log.dead:  # dead letters have numbers of their own
+            self.origins.learn(chunks)
         for low, high in log.disk.load(segment, start, end, chunks, state.now):
             if not log.dead:
                 state.outbox.tell_departure(segment.run, range(low, high), DropReason.CORRUPT)

@@ -119,9 +119,10 @@ class LmdbSession:
         if is_reserved or not (self._own and files and files.key == onto and files.can_extend()):
             return self._begin_segment(blocks, dead, limit, journal=is_reserved)
         self._count_append(blocks, limit)
-        with self._fork_guard.lock:
+        with self._fork_guard.lock, suppress(FileNotFoundError):  # if it was evicted, the next poll counts it
             files.extend(blocks)
-        return self._own.describe(files)
+            return self._own.describe(files)
+        return self._begin_segment(blocks, dead, limit, journal=files.is_journal)
 
     def begin_journal(self, blocks: Sequence[Block], *, dead: bool, limit: int) -> Segment:
         return self._begin_segment(blocks, dead, limit, journal=True)
