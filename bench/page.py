@@ -65,7 +65,7 @@ def write(results: Results, docs: Path) -> None:
     lines = [
         "# Benchmarks",
         "",
-        "`make bench` measures everything on this page, in about 30 minutes, and rewrites it. It needs Linux,"
+        "`make bench` measures everything on this page, in about 25 minutes, and rewrites it. It needs Linux,"
         " `redis-server` and `prometheus`. `make bench ARGS=backlog` runs one suite.",
         "",
         f"Hardware: {_hardware()}.",
