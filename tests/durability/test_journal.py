@@ -187,3 +187,17 @@ def test_marks_outlast_many_rewrites_in_place(tmp_path):
 
     assert Child(work).wait() == -signal.SIGKILL
     assert recover(tmp_path)[0] == list(range(500, 600))
+
+
+def test_a_deletion_that_fails_at_its_last_step_leaves_no_label_to_count_as_lost(tmp_path, monkeypatch):
+    def unlink(path, real=os.unlink):
+        if str(path).endswith(".evicted"):
+            raise OSError("not just now")
+        real(path)
+
+    with RetryBuffer(tmp_path, sync_interval=0) as buffer:
+        fill(buffer, range(3))
+        assert len(drain(buffer)) == 3
+        monkeypatch.setattr(os, "unlink", unlink)
+    monkeypatch.undo()
+    assert recover(tmp_path)[2].dropped_entries == 0

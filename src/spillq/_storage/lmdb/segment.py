@@ -188,6 +188,7 @@ class SegmentFiles:
     def delete(self, set_aside_as: str | None = None) -> None:
         # A label alone would read as a lost segment, and data alone as one with nothing consumed.
         deleting = self._stem + names.DELETING
+        self.label = self.label._replace(sealed=True)  # if this fails, a seal must not bring the label back
         if not self.is_journal:
             remove_file(self._stem + names.JOURNAL)  # left by a rewrite that failed
         try:
